@@ -1,0 +1,73 @@
+"""The contract between a model and a grid: a batch of log densities over free coordinates.
+
+Points are arrays of shape ``(d, ...)``, coordinates first. A continuous coordinate ranges over the
+whole real line, with the Jacobian of its support already in the density. An integer coordinate holds
+the value itself, as a float.
+
+A log density is never NaN or +inf. Where a constraint is broken it is ``OUTSIDE`` times the size of
+the violation, so that a search outside a thin support still knows which way to go. Where nothing is
+known, as after an overflow, it is -inf. Both mean zero density, and both are below ``FLOOR``.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+FLOOR = -1e100
+OUTSIDE = -1e200
+VIOLATIONS = (1e-90, 1e90)
+"""A violation is clipped to this range, which keeps its multiple of OUTSIDE below FLOOR."""
+
+Function = Callable[[np.ndarray], np.ndarray]
+"""Maps points ``(d, ...)`` to float64 values ``(...)``, or to ``(k, ...)`` for k quantities."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One free coordinate."""
+
+    name: str
+    kind: Literal["linear", "log", "integer"]
+    """"log" is any coordinate that meets a bound or infinity exponentially: a log or a logit."""
+    low: float = -np.inf
+    high: float = np.inf
+    """Inclusive bounds of an integer axis. Bounds set by another parameter are constraints."""
+    scalar: int | None = None
+    """The row of ``values`` that is an increasing function of this coordinate alone, if any."""
+
+
+class Density(Protocol):
+    """``count`` problems over the same axes. One fit is a batch of one."""
+
+    @property
+    def axes(self) -> tuple[Axis, ...]: ...
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def cost(self) -> float:
+        """Roughly the nanoseconds that one evaluation takes, from the size of the computation."""
+
+    def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        """Map points ``(d, b, n)`` to ``(b, n)``, where row i belongs to problem ``which[i]``.
+
+        A batch of one ignores ``which``, and takes points of any shape ``(d, ...)``.
+        """
+
+    def values(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        """The scalar parameters in the model's own units, ``(scalars, ...)``."""
+
+    def prior_box(self) -> tuple[np.ndarray, np.ndarray]:
+        """A rough centre and width of the prior on each axis, both finite and ``(d, count)``."""
+
+    def breaks(self, axis: int, problem: int = 0) -> np.ndarray:
+        """Coordinates at which the density is known to jump or kink, whatever the others are."""
+
+    def rounding(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        """An estimate of the rounding error of ``log_density`` at a few points, in nats."""
+
+    def thinned(self, cost: float) -> "Density":
+        """A stand-in for the search, of about this cost, from a weighted subset of the rows."""

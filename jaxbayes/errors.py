@@ -1,0 +1,29 @@
+"""What jaxbayes raises and warns. Each message names the cause and a remedy."""
+
+
+class JaxBayesError(ValueError):
+    """The base of every refusal, and itself the error for a misuse such as an unknown name."""
+
+
+class DataError(JaxBayesError):
+    """The data cannot be read: an unmasked NaN, text, a missing argument or clashing shapes."""
+
+
+class ImpossibleDataError(DataError):
+    """No parameter value could have produced the data."""
+
+
+class ImproperPosteriorError(JaxBayesError):
+    """The posterior does not integrate."""
+
+
+class TooManyParametersError(JaxBayesError):
+    """More parameters are coupled than a grid can cover."""
+
+
+class AccuracyError(JaxBayesError):
+    """The accuracy was not reached."""
+
+
+class GridWarning(UserWarning):
+    """An explicit grid cuts the posterior off, or is too coarse for it."""

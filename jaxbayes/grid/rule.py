@@ -1,0 +1,79 @@
+"""What every rule ends in: nodes, log weights and an error, and the questions they answer."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxbayes.density import Function
+
+
+class Estimate(NamedTuple):
+    """Values with their absolute errors, of one shape."""
+
+    value: np.ndarray
+    error: np.ndarray
+
+
+class Law(Protocol):
+    """The distribution of one scalar. The methods map flat float64 arrays to flat arrays."""
+
+    @property
+    def discrete(self) -> bool: ...
+
+    @property
+    def error(self) -> float:
+        """The error of the mean and sd in sds, and a tenth of that of the central quantiles."""
+
+    def moments(self) -> tuple[float, float]:
+        """The mean and sd: inf where one diverges, and nan where it is undefined."""
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        """The density or, for a discrete law, the probability."""
+
+    def cdf(self, x: np.ndarray) -> np.ndarray: ...
+
+    def sf(self, x: np.ndarray) -> np.ndarray: ...
+
+    def ppf(self, q: np.ndarray) -> np.ndarray: ...
+
+    def outline(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted points that resolve every bump, and a quick density at each, good for a plot.
+
+        A discrete law gives the values that hold its mass, and their probabilities.
+        """
+
+
+class Grid(Protocol):
+    """The solution of one problem. Its answers never change, whatever was asked before."""
+
+    @property
+    def log_evidence(self) -> float: ...
+
+    @property
+    def error(self) -> float:
+        """The worst error of the log evidence in nats, and of each mean and sd in sds."""
+
+    @property
+    def evaluations(self) -> int: ...
+
+    def nodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Points ``(d, n)`` and finite log weights ``(n,)`` whose logsumexp is 0."""
+
+    def marginal(self, scalar: int) -> Law:
+        """The law of one row of ``Density.values``."""
+
+    def law(self, function: Function, *, discrete: bool = False) -> Law:
+        """The law of a scalar function, which may be promised to take only whole values."""
+
+    def expect(self, function: Function) -> Estimate:
+        """The means ``(k,)`` of k quantities, refining the rule where they need it.
+
+        Each is good to the aim, relative to the mean of its absolute value. One that diverges is
+        inf or -inf, and one that is undefined is nan.
+        """
+
+    def probability(self, event: Function) -> Estimate:
+        """The mass where a scalar function is positive. A continuous margin finds rare events."""
+
+    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Independent points ``(d, n)``, not stuck on the nodes."""
