@@ -22,6 +22,8 @@ VIOLATIONS = (1e-90, 1e90)
 
 Function = Callable[[np.ndarray], np.ndarray]
 """Maps points ``(d, ...)`` to float64 values ``(...)``, or to ``(k, ...)`` for k quantities."""
+Family = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Maps points ``(d, b, n)`` to ``(b, n)``, taking row i through the function ``members[i]``."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxbayes.density import Function
+from jaxbayes.density import Family, Function
 
 
 class Estimate(NamedTuple):
@@ -34,7 +34,8 @@ class Law(Protocol):
 
     def sf(self, x: np.ndarray) -> np.ndarray: ...
 
-    def ppf(self, q: np.ndarray) -> np.ndarray: ...
+    def ppf(self, q: np.ndarray) -> np.ndarray:
+        """Quantiles. Those of 0 and 1 are the ends of the support, as far as they are known."""
 
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
         """Sorted points that resolve every bump, and a quick density at each, good for a plot.
@@ -70,6 +71,12 @@ class Grid(Protocol):
 
         Each is good to the aim, relative to the mean of its absolute value. One that diverges is
         inf or -inf, and one that is undefined is nan.
+        """
+
+    def quantiles(self, family: Family, count: int, q: np.ndarray) -> np.ndarray:
+        """Quantiles ``(count, len(q))`` of many scalar functions at once, as for a band.
+
+        Where the posterior is not smooth, they may be good only to a thousandth of an sd.
         """
 
     def probability(self, event: Function) -> Estimate:

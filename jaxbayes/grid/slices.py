@@ -1,0 +1,185 @@
+"""Cut a lattice or a tree into strands that suit one function."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from jaxbayes.density import FLOOR, Density, Family, Function
+from jaxbayes.grid import panels as rule
+from jaxbayes.grid.lattice import (
+    Laid,
+    Lattice,
+    Shape,
+    evaluated,
+    lay,
+    place,
+    stretch,
+    unlaid,
+    waves,
+)
+from jaxbayes.grid.lines import Lines
+from jaxbayes.grid.panels import Panels
+from jaxbayes.grid.strands import Along, Crossings, Strands
+from jaxbayes.grid.tree import nothing
+
+STENCIL = 10
+"""The nodes of a lattice line through which its log density is interpolated."""
+MOST_REFINED = 1_500_000
+CELLS = {"one": 12, "many": 3, "panel": 128}
+"""Cells to a step where a marginal is one strand, to a step where it is many, and to a panel."""
+
+
+@lru_cache(maxsize=64)
+def _upsampler(n: int, cells: int) -> np.ndarray:
+    """The matrix from n equally spaced values to their local polynomials at every half cell."""
+    x = np.arange(2 * cells * (n - 1) + 1) / (2 * cells)
+    first = np.clip(x.astype(int) - STENCIL // 2 + 1, 0, n - STENCIL)
+    k = np.arange(STENCIL)
+    factors = ((x - first)[:, None, None] - k) / (k[:, None] - k + np.eye(STENCIL))
+    matrix = np.zeros((len(x), n))
+    weights = np.where(np.eye(STENCIL, dtype=bool), 1, factors).prod(axis=2)
+    np.put_along_axis(matrix, first[:, None] + k, weights, axis=1)
+    return matrix.T
+
+
+def _strands(logs: np.ndarray, cells: int) -> Strands:
+    """Strands through lattice lines (s, n), whose logs are at most 0."""
+    logs = np.maximum(logs, np.maximum(logs.max(axis=1, keepdims=True), -600) - 90)
+    fine = logs @ _upsampler(logs.shape[1], cells)
+    # The floor above is a kink. Its ripples are harmless while they stay near the nodes' level.
+    ceiling = np.repeat(np.maximum(logs[:, 1:], logs[:, :-1]) + 1, 2 * cells, axis=1)
+    np.minimum(fine[:, :-1], ceiling, out=fine[:, :-1])
+    return Strands(np.exp(fine, out=fine))
+
+
+def aligned(density: Density, base: Lattice, family: Family, aim: float) -> Iterator[Laid]:
+    """Lattices like ``base``, turned so that each member changes most along the first axis.
+
+    The sum across their lines is then as smooth as the density, whatever the level.
+    """
+    count, d = base.centre.shape
+    z = np.kron(np.eye(d), [-0.04, -0.02, 0.02, 0.04])
+    near = family(place(base.centre, base.frame, z), np.arange(count)).reshape(count, d, 4)
+    slope = np.nan_to_num(8 * (near[..., 2] - near[..., 1]) - (near[..., 3] - near[..., 0]))
+    slope[~slope.any(axis=1), 0] = 1
+    slope /= np.abs(slope).max(axis=1, keepdims=True)
+    if base.logs.size and not (np.abs(slope[:, 1:]) > 1e-9).any():
+        start = base
+    else:
+        turn = np.linalg.qr(slope[:, :, None], mode="complete")[0]
+        extent = np.full(d, base.shape.step * max(-min(base.shape.first), *base.shape.last))
+        shape = Shape.covering(base.shape.step, -extent, extent)
+        start = unlaid(base.which, base.centre, base.frame @ turn, shape)
+    return lay(density, start, lambda points, rows: nothing(points), aim, prune=False)
+
+
+def _lines(lattice: Lattice) -> np.ndarray:
+    """The logs (b, nodes along the first axis, lines), relative to the highest of each lattice."""
+    logs = lattice.logs - lattice.logs.max(axis=1, keepdims=True)
+    return logs.reshape(len(logs), lattice.shape.counts[0], -1)
+
+
+def _along_centres(lattice: Lattice, family: Family, members: np.ndarray) -> Along:
+    """Each member along the first axis of its own lattice."""
+
+    def along(strand: np.ndarray, position: np.ndarray) -> np.ndarray:
+        t = lattice.shape.step * (lattice.shape.first[0] + position / CELLS["one"])
+        way = lattice.frame[strand, :, :1]
+        return family(place(lattice.centre[strand], way, stretch(t)[:, None]), members[strand])
+
+    return along
+
+
+def collapse(
+    lattice: Lattice, family: Family, members: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, Strands, Along]:
+    """Sum each lattice across its lines, which is right where its member is the same on them all.
+
+    Gives where that is so, the member's values along the first axis, and strands of mass 1.
+    """
+    weights = np.exp(np.maximum(_lines(lattice), -700))
+    values = family(lattice.points(), members).reshape(weights.shape)
+    middle = np.ravel_multi_index(np.negative(lattice.shape.first), lattice.shape.counts)
+    centre = values[:, :, middle % weights.shape[2]]
+    marginal = weights.sum(axis=2)
+    stray = np.vecdot(np.abs(values - centre[:, :, None]), weights)
+    stray /= np.abs(np.gradient(centre, axis=1))
+    flat = np.fmin(np.where(stray > 0, stray, 0), marginal).sum(axis=1) < 1e-5 * marginal.sum(
+        axis=1
+    )
+    logs = np.log(marginal / marginal.max(axis=1, keepdims=True))
+    strands = _strands(logs, CELLS["one"])
+    strands = Strands(strands.samples / strands.masses.sum(axis=1, keepdims=True))
+    return flat, centre, strands, _along_centres(lattice, family, members)
+
+
+def quantiles(
+    density: Density, base: Lattice, family: Family, q: np.ndarray, aim: float
+) -> np.ndarray:
+    """Quantiles (b, len(q)) of the members that rise or fall along one direction; NaN for others."""
+    result = np.full((len(base.which), len(q)), np.nan)
+    for rows, lattice, _ in aligned(density, base, family, aim):
+        flat, centre, strands, along = collapse(lattice, family, rows)
+        rising, falling = ((way * np.diff(centre, axis=1) >= 0).all(axis=1) for way in (1, -1))
+        each = np.arange(len(rows))
+        position = strands.find(each[:, None] + np.where(rising[:, None], q, 1 - q))[1]
+        result[rows] = np.where((flat & (rising | falling))[:, None], along(each, position), np.nan)
+    return result
+
+
+def refinements(density: Density, lattice: Lattice) -> Iterator[Lattice]:
+    """One lattice, and then finer ones for as long as they are cheaper than a tree."""
+    yield lattice
+    for _ in range(3):
+        step, first, last = lattice.shape
+        shape = Shape.covering(0.6 * step, step * np.array(first), step * np.array(last))
+        if np.prod(shape.counts) > MOST_REFINED:
+            return
+        lattice = evaluated(density, lattice._replace(shape=shape))
+        yield lattice
+
+
+def across(lattice: Lattice, function: Function) -> Crossings:
+    """The crossings of a function along every line of one lattice."""
+    shape, frame = lattice.shape, lattice.frame[0]
+    points = lattice.points().reshape(len(frame), shape.counts[0], -1)
+    origins = points[:, -shape.first[0]]
+
+    def along(strand: np.ndarray, position: np.ndarray) -> np.ndarray:
+        z = stretch(shape.step * (shape.first[0] + position / CELLS["many"]))
+        return function(origins[:, strand, None] + frame[:, 0, None, None] * z)
+
+    logs = _lines(lattice)[0].T
+    strands = _strands(logs, CELLS["many"])
+    strands = Strands(np.where(strands.samples > 1e-18, strands.samples, 0))
+    return Crossings(strands, along)
+
+
+def ripple(lattice: Lattice, crossings: Crossings, x: float) -> float:
+    """The error of the CDF at ``x``, from how its terms oscillate across the lines."""
+    return float(waves(crossings.by_strand(x)[None], lattice.shape.counts[1:])[0]) / 2
+
+
+def panel_samples(panels: Panels, logs: np.ndarray, cells: int) -> np.ndarray:
+    """The integrand of continuous panels at every half cell, from its logs at the nodes."""
+    coefficients = rule.chebyshev_coefficients()
+    x = np.linspace(-1, 1, 2 * cells + 1)
+    fine = (np.polynomial.chebyshev.chebvander(x, rule.NODES - 1) @ coefficients).T
+    logs = np.maximum(logs + np.log(panels.at(rule.FRACTIONS)[1]), FLOOR)
+    terms = np.exp(logs)
+    # Interpolating the log keeps the digits of a tail, and is used wherever it is the better fit.
+    log_error, error = (np.abs(each @ coefficients[-3:].T).max(axis=1) for each in (logs, terms))
+    better = (log_error * terms.max(axis=1) <= error) & (log_error < 0.01)
+    return np.maximum(np.where(better[:, None], np.exp(logs @ fine), terms @ fine), 0)
+
+
+def along_outermost(lines: Lines, function: Function) -> Crossings:
+    """The crossings of a function of a tree's outermost coordinate, which it is given alone."""
+    panels = lines.panels
+    samples = panel_samples(panels, lines.logs - lines.log_mass[0], CELLS["panel"])
+
+    def along(strand: np.ndarray, position: np.ndarray) -> np.ndarray:
+        return function(panels.take(strand).at(position / CELLS["panel"])[0])
+
+    return Crossings(Strands(samples), along)

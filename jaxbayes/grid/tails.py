@@ -1,0 +1,143 @@
+"""Tell an integral that diverges from one that is merely slow.
+
+A tail that does not decay is followed until the floats run out. A convergent integral has next to
+nothing left in the last third of that way, and even the slowest divergence, a logarithm's, has a third
+of its total there. A pole is found by closing in on it, and judged by how fast it grows.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbayes.density import FLOOR, Axis, Density, Function
+from jaxbayes.errors import ImproperPosteriorError
+from jaxbayes.grid.peaks import Peaks, admit, spread, whiten
+
+WALLS = {"linear": 1e100, "log": 300.0, "integer": 1e11}
+"""A rule that went past this coordinate was stopped by the floats, if its tail had not ended."""
+LARGEST, HUGE = 1e150, 1e100
+"""Where a standardised quantity is clipped, so that it has a square, and where it counts as remote."""
+DIVERGENT_SHARE = 0.2
+THINNEST = 1e-12
+"""The width of a ridge over its length, below which floats cannot tell it from an endless one."""
+
+
+def remote_ends(axes: Sequence[Axis], points: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
+    """For each (axis, sign) that ran into a wall, the ``points`` in the last third of the way."""
+    ends = {}
+    for index, axis in enumerate(axes):
+        for sign in (-1, 1):
+            along = sign * points[index]
+            wall = along.max()
+            if wall > WALLS[axis.kind]:
+                ends[index, sign] = along > (
+                    wall * 2 / 3 if axis.kind == "log" else wall ** (2 / 3)
+                )
+    return ends
+
+
+def check_proper(density: Density, points: np.ndarray, log_weights: np.ndarray) -> None:
+    """Raise if a large share of the normalised weights lies against a wall."""
+    ends = remote_ends(density.axes, points)
+    shares = {end: np.exp(log_weights[far]).sum() for end, far in ends.items()}
+    if sum(shares.values()) > DIVERGENT_SHARE:
+        worst = max(shares, key=lambda end: shares[end])
+        far, weights = ends[worst], np.exp(log_weights[ends[worst]])
+        together = [end for end in ends if weights[ends[end][far]].sum() > weights.sum() / 2]
+        raise improper(density.axes, together)
+
+
+def check_ridge(axes: Sequence[Axis], peak: Peaks) -> None:
+    """Raise if the search followed a flat ridge until rounding stopped it."""
+    widths = spread(peak.frame[0])
+    precision = np.linalg.norm(whiten(peak.frame, np.diag(widths)[None])[0], axis=0)
+    along = np.flatnonzero(precision > 1 / THINNEST)
+    if len(along) > 1 and not peak.smooth[0]:
+        signs = np.sign(peak.frame[0, along] @ peak.frame[0, along[0]])
+        raise improper(axes, list(zip(along, signs)))
+
+
+def improper(axes: Sequence[Axis], ends: Sequence[tuple[int, int]]) -> ImproperPosteriorError:
+    verbs = {-1: "falls", 1: "grows"}
+    moves = [
+        f"{axes[index].name!r} {verbs[sign]}"
+        + (" to the end of its range" if axes[index].kind == "log" else " without limit")
+        for index, sign in ends
+    ]
+    return ImproperPosteriorError(
+        f"The posterior is improper: its density does not decay as {' and '.join(moves)}, so it has "
+        "no finite total. Use a proper prior that falls off in that direction, or add data that "
+        "pin it down."
+    )
+
+
+def divergence(
+    axes: Sequence[Axis], points: np.ndarray, log_weights: np.ndarray, z: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For quantities ``z`` (k, n): what the tails add to each mean, and to each second moment.
+
+    That is 0 where they converge, else inf or -inf, or nan where both of those meet.
+    """
+    far = np.abs(z) > HUGE
+    for end in remote_ends(axes, points).values():
+        far |= end
+    verdicts = []
+    for power in (1, 2):
+        logs = log_weights + power * np.log(np.abs(z))
+        parts = np.exp(logs - logs.max(axis=1, keepdims=True))
+        remote = np.where(far, parts, 0) / parts.sum(axis=1, keepdims=True)
+        up, down = ((remote * (sign * z > 0)).sum(axis=1) for sign in (1, -1))
+        signed = np.where(up > 1e-3, np.inf, 0) - np.where(down > 1e-3, np.inf, 0)
+        verdicts.append(np.where(up + down > DIVERGENT_SHARE, signed if power == 1 else np.inf, 0))
+    return verdicts[0], verdicts[1]
+
+
+def poles(density: Density, peaks: Peaks, function: Function) -> tuple[np.ndarray, np.ndarray]:
+    """What poles add to each mean and second moment of k quantities, as ``divergence`` says it.
+
+    A pole is a surface, so it meets a line through the posterior. One that lies where the density
+    is below exp(-50) of its peak is ignored, since no sample or sum could ever show it.
+    """
+    peaks = peaks.take(slice(8))
+    d = len(density.axes)
+    smooth = np.array([axis.kind != "integer" for axis in density.axes])
+    # Lines along the frame and along each parameter's own regression, a little off centre.
+    frame, sd = peaks.frame, spread(peaks.frame)[:, None, :]
+    ways = (
+        np.concatenate([frame, frame @ frame.swapaxes(1, 2) / sd], axis=2).swapaxes(1, 2) * smooth
+    )
+    origin = np.repeat(peaks.point + frame @ (0.0371 / np.arange(1, d + 1)), 2 * d, axis=0)
+    ways = ways.reshape(-1, d)
+
+    def along(line: np.ndarray, t: np.ndarray) -> np.ndarray:
+        return admit(density.axes, origin[line].T[:, :, None] + ways[line].T[:, :, None] * t)
+
+    t = np.sinh(np.linspace(-4, 4, 160))
+    sizes = np.abs(function(along(np.arange(len(ways)), t)))
+    middle = sizes[:, :, 1:-1]
+    crest = (middle > sizes[:, :, :-2] * (1 + 1e-9)) & (middle >= sizes[:, :, 2:])
+    quantity, line, node = np.nonzero(crest)
+    first, second = np.zeros((2, len(sizes)))
+    low, high = t[node], t[node + 2]
+    rows = np.arange(len(line))
+    for _ in range(9):  # each round narrows the bracket eightfold
+        if not len(rows):
+            return first, second
+        at = np.linspace(low, high, 17, axis=1)
+        seen = np.abs(function(along(line, at))[quantity, rows])
+        best = np.nan_to_num(seen, nan=np.inf).argmax(axis=1).clip(1, 15)
+        # Beside a pole the quantity keeps its shape at every scale, while a maximum flattens.
+        sharp = ~(seen[rows, best] < 1.2 * np.minimum(seen[:, 0], seen[:, -1]))
+        low, high = at[rows, best - 1][sharp], at[rows, best + 1][sharp]
+        quantity, line, rows = quantity[sharp], line[sharp], rows[: sharp.sum()]
+    if not len(rows):
+        return first, second
+    points = along(line, low[:, None] + (high - low)[:, None] * np.array([-1e3, 1e3, -1e5, 1e5]))
+    values, logs = function(points)[quantity, rows], density.log_density(points)
+    order = np.log(np.abs(values[:, :2] / values[:, 2:])) / np.log(100)
+    vanishing = (logs[:, 2:] - logs[:, :2]) / np.log(100)
+    live = logs[:, :2] > max(peaks.height[0] - 50, FLOOR)
+    signed = np.where(live & (order - vanishing > 0.98), np.sign(values[:, :2]) * np.inf, 0)
+    np.add.at(first, quantity, signed.sum(axis=1))
+    second[quantity[(live & (2 * order - vanishing > 0.98)).any(axis=1)]] = np.inf
+    return first, second
