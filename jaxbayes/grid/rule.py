@@ -57,6 +57,13 @@ class Grid(Protocol):
     @property
     def evaluations(self) -> int: ...
 
+    @property
+    def mean(self) -> np.ndarray:
+        """The mean of each row of ``Density.values``, which unlike its law costs nothing more."""
+
+    @property
+    def sd(self) -> np.ndarray: ...
+
     def nodes(self) -> tuple[np.ndarray, np.ndarray]:
         """Points ``(d, n)`` and finite log weights ``(n,)`` whose logsumexp is 0."""
 

@@ -1,0 +1,106 @@
+"""The ways in: fit one data set, fit many, or take the prior."""
+
+import numbers
+import sys
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.model.target import read
+from jaxbayes.posterior import Posterior
+from jaxbayes.solve import solve
+
+PATIENT_SECONDS = 1.0
+"""How long a fit runs before it shows a progress bar of its own accord."""
+
+
+def fit(
+    model: Callable[..., Any],
+    data: Any = None,
+    *,
+    tol: float | None = None,
+    grid: Mapping[str, tuple[float, float, int]] | None = None,
+    progress: bool | None = None,
+    devices: Any = None,
+) -> Posterior:
+    """Find the posterior of a NumPyro model on a grid that places itself.
+
+    Parameters
+    ----------
+    model : callable
+        An ordinary NumPyro model. Its unobserved sample sites are the parameters.
+    data : mapping or DataFrame, optional
+        The model's arguments by name. A DataFrame may have other columns too.
+    tol : float, optional
+        A bound on ``post.error``, which is met or else `AccuracyError` is raised.
+    grid : mapping, optional
+        ``{name: (low, high, cells)}`` for every parameter: the midpoint rule on exactly that box,
+        in the model's own units. It excludes ``tol``.
+    progress : bool, optional
+        Whether to show a bar. By default one appears after a second, in a terminal or a notebook.
+    devices : sequence of jax.Device, optional
+        The devices to spread the grid over. By default, JAX's default device.
+
+    Returns
+    -------
+    Posterior
+
+    Raises
+    ------
+    DataError, ImpossibleDataError, ImproperPosteriorError, TooManyParametersError, AccuracyError
+        Each is a `JaxBayesError` that names the cause and a remedy.
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(heads):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(100, p), obs=heads)
+    >>> post = jb.fit(coin, {"heads": 78})
+    >>> print(f"{post['p'].mean():.5f} {post.log_evidence:.5f}")
+    0.77451 -4.61512
+    """
+    _check_tol(tol)
+    if grid is not None and tol is not None:
+        raise JaxBayesError(
+            "Give tol or grid, not both: an explicit grid has whatever error its cells leave."
+        )
+    with _Progress(progress) as tick:
+        target = read(model, data)
+        return Posterior(target, solve(target, tol=tol, tick=tick), tol)
+
+
+def _check_tol(tol: Any) -> None:
+    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < 1):
+        raise JaxBayesError(f"tol must be a number between 0 and 1, such as 1e-8, not {tol!r}.")
+
+
+class _Progress:
+    """Counts evaluations. The bar is made only when it is due, as that takes longer than some fits."""
+
+    def __init__(self, wanted: bool | None) -> None:
+        if wanted is not None and not isinstance(wanted, bool):
+            raise JaxBayesError(f"progress must be True, False or None, not {wanted!r}.")
+        self.wanted, self.count = wanted, 0
+        self.due = perf_counter() + (0 if wanted else PATIENT_SECONDS)
+        self.bar: Any = None
+
+    def __enter__(self) -> Callable[[int], None] | None:
+        return None if self.wanted is False else self._tick
+
+    def _tick(self, evaluations: int) -> None:
+        self.count += evaluations
+        if self.bar is not None:
+            self.bar.update(evaluations)
+        elif perf_counter() >= self.due:
+            from tqdm import tqdm
+
+            # tqdm's None means only on a terminal, which a notebook's stream is not.
+            disable = False if self.wanted or "ipykernel" in sys.modules else None
+            options = {"unit": " evaluations", "unit_scale": True, "leave": False}
+            self.bar = tqdm(desc="Fitting", initial=self.count, disable=disable, **options)
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar is not None:
+            self.bar.close()
