@@ -1,0 +1,120 @@
+"""Special functions in plain arithmetic, which XLA vectorises and which hold in the far tails.
+
+XLA on a CPU calls the C library for each float64 logarithm, one element at a time. The polynomials
+here run several times faster, to within a few units in the last place.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial import Chebyshev, Polynomial
+from scipy import special
+
+_SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_STIRLING_FROM = 100.0
+"""From here three terms of Stirling's series are exact to rounding."""
+
+
+def where(condition: Any, a: Any, b: Any) -> Array:
+    """Select among arrays that broadcast, without the tracing cost of ``jnp.where``."""
+    shape = np.broadcast_shapes(np.shape(condition), np.shape(a), np.shape(b))
+    return lax.select(*(spread(x, shape) for x in (condition, a, b)))
+
+
+def spread(x: Any, shape: tuple[int, ...]) -> Array:
+    """Broadcast to a shape."""
+    return lax.broadcast_in_dim(x, shape, tuple(range(len(shape) - np.ndim(x), len(shape))))
+
+
+def _horner(coefficients: Sequence[float], x: Array) -> Array:
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = lax.add(lax.mul(total, x), coefficient)
+    return total
+
+
+@cache
+def _atanh_series(limit: float, degree: int) -> list[float]:
+    """Coefficients in s**2 of (2 atanh(s) - 2 s) / s**3, economised for s up to the limit."""
+    taylor = Polynomial([2 / (2 * k + 3) for k in range(30)])
+    short = taylor.convert(kind=Chebyshev, domain=[0, limit**2]).truncate(degree + 1)
+    return short.convert(kind=Polynomial).coef.tolist()
+
+
+def _twice_atanh(s: Array, limit: float, degree: int) -> Array:
+    square = lax.mul(s, s)
+    series = _horner(_atanh_series(limit, degree), square)
+    return lax.mul(s, lax.add(lax.mul(square, series), 2.0))
+
+
+def log1p_unit(x: Array) -> Array:
+    """log(1 + x) for x from -1/2 to 1."""
+    return _twice_atanh(lax.div(x, lax.add(x, 2.0)), 1 / 3, 9)
+
+
+def _log_of_sum(total: Array, excess: Array) -> Array:
+    """log(total), given total - 1 as `excess`, which near 1 is the more exact of the two."""
+    bits = lax.bitcast_convert_type(total, np.int64)
+    power = lax.shift_right_arithmetic(lax.sub(bits, np.int64(_SQRT_HALF_BITS)), np.int64(52))
+    mantissa = lax.bitcast_convert_type(lax.sub(bits, lax.shift_left(power, np.int64(52))), float)
+    x = lax.select(lax.eq(power, np.int64(0)), excess, lax.sub(mantissa, 1.0))
+    result = lax.add(
+        lax.mul(lax.convert_element_type(power, float), math.log(2)),
+        _twice_atanh(lax.div(x, lax.add(x, 2.0)), 0.1716, 6),
+    )
+    result = lax.select(lax.lt(total, np.inf), result, total)
+    return where(lax.gt(total, 0.0), result, where(lax.eq(total, 0.0), -np.inf, np.nan))
+
+
+def log(x: Array) -> Array:
+    return _log_of_sum(x, lax.sub(x, 1.0))
+
+
+def log1p(x: Array) -> Array:
+    return _log_of_sum(lax.add(x, 1.0), x)
+
+
+@cache
+def _tail_series() -> list[float]:
+    """Coefficients in 2t - 1 of exp(z**2 / 2) ndtr(-z) / t, where t = 4 / (4 + z)."""
+
+    def scaled(y: np.ndarray) -> np.ndarray:
+        t = (y + 1) / 2
+        return special.erfcx((4 / t - 4) * math.sqrt(0.5)) / (2 * t)
+
+    return Chebyshev.interpolate(scaled, 21).convert(kind=Polynomial).coef.tolist()
+
+
+def log_ndtr(z: Array) -> Array:
+    """The log of the normal distribution function."""
+    t = lax.div(4.0, lax.add(lax.abs(z), 4.0))
+    scaled = lax.mul(t, _horner(_tail_series(), lax.sub(lax.add(t, t), 1.0)))
+    exponent = lax.mul(lax.mul(z, z), -0.5)
+    tail, below = lax.mul(scaled, lax.exp(exponent)), lax.lt(z, 0.0)
+    logarithm = _log_of_sum(
+        lax.select(below, scaled, lax.sub(1.0, tail)),
+        lax.select(below, lax.sub(scaled, 1.0), lax.neg(tail)),
+    )
+    return lax.select(below, lax.add(logarithm, exponent), logarithm)
+
+
+def log_rising(xp: Any, lgamma: Any, a: Any, k: Any) -> Any:
+    """lgamma(a + k) - lgamma(a), without the cancellation at large a, for NumPy or JAX."""
+
+    def correction(x: Any) -> Any:
+        r = 1 / (x * x)
+        return (1 / 12 - r * (1 / 360 - r / 1260)) / x
+
+    b = a + k
+    stirling = (a - 0.5) * xp.log1p(k / a) + k * (xp.log(b) - 1) + (correction(b) - correction(a))
+    return xp.where(xp.minimum(a, b) > _STIRLING_FROM, stirling, lgamma(b) - lgamma(a))
+
+
+def betaln(xp: Any, lgamma: Any, a: Any, b: Any) -> Any:
+    """The log of the beta function, for NumPy or JAX."""
+    small, large = xp.minimum(a, b), xp.maximum(a, b)
+    return lgamma(small) - log_rising(xp, lgamma, large, small)

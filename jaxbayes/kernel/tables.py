@@ -1,0 +1,90 @@
+"""The two summaries of data that row sums run on: a table of distinct rows, and a QR factor.
+
+Both take weighted columns that broadcast to the shape of the rows, and serve a batch of data sets at
+once. A row of weight zero is ignored, whatever it holds.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+_SAMPLE = 20_000
+"""A longer table is sorted only if this many of its rows show enough repeats to repay it."""
+_QR_ROWS = 2048
+"""Rows are factored in blocks that stay in the cache, which also keeps rounding from growing."""
+
+
+def _gather(shape: tuple[int, ...], columns: Sequence[np.ndarray]) -> np.ndarray:
+    """Columns ``(*shape, problems, 1)`` as one array ``(columns, problems, rows)``."""
+    problems = max(column.shape[-2] for column in columns)
+    table = np.empty((len(columns), problems, *shape))
+    view = table.transpose(0, *range(2, table.ndim), 1)
+    for i, column in enumerate(columns):
+        view[i] = column[..., 0]
+    return table.reshape(len(columns), problems, math.prod(shape))
+
+
+def _repeats(keys: np.ndarray) -> bool:
+    if keys.shape[-1] <= _SAMPLE:
+        return True
+    sample = keys[:, 0, np.random.default_rng(0).choice(keys.shape[-1], _SAMPLE, replace=False)]
+    sample = sample[:, np.lexsort(sample)]
+    pairs = (sample[:, 1:] == sample[:, :-1]).all(axis=0).sum()
+    # If each row comes m times in all, the sample holds (m - 1) * _SAMPLE**2 / (2 * rows) pairs.
+    return bool(pairs > min(_SAMPLE**2 / (2 * keys.shape[-1]), _SAMPLE / 10))
+
+
+def distinct(shape: tuple[int, ...], count: int, *columns: np.ndarray) -> np.ndarray:
+    """Merge rows that agree in the first `count` columns, adding up the others, their weights.
+
+    The result is ``(columns, rows, problems, 1)``, with rows of weight zero only as padding.
+    """
+    table = _gather(shape, columns)
+    problems = table.shape[1]
+    owner, row = np.nonzero(table[count:].any(axis=0))
+    merge = _repeats(table[:count])
+    table = table[:, owner, row]
+    if merge and len(row) > 1:
+        table = table[:, np.lexsort((*table[:count], owner) if problems > 1 else table[:count])]
+        differs = (table[:count, 1:] != table[:count, :-1]).any(axis=0) | (owner[1:] != owner[:-1])
+        starts = np.flatnonzero(np.concatenate([[True], differs]))
+        weights = np.add.reduceat(table[count:], starts, axis=1)
+        table, owner = table[:, starts], owner[starts]
+        table[count:] = weights
+    if problems == 1:
+        return table[..., None, None]
+    row = np.arange(len(owner)) - np.searchsorted(owner, np.arange(problems))[owner]
+    padded = np.zeros((len(table), row.max(initial=-1) + 1, problems, 1))
+    padded[:, row, owner, 0] = table
+    return padded
+
+
+def factor(shape: tuple[int, ...], *columns: np.ndarray) -> np.ndarray:
+    """Summarise weights w and k columns x for sums of w (c0 + c . x)**2, whatever c is.
+
+    The result ``(k + 2, k + 1, problems, 1)`` is the triangular R of the columns 1 and x - m, then
+    the row (0, m). The sum is the squared length of R (c0 + c . m, c). Centring on the mean m keeps
+    the digits of data such as calendar years.
+    """
+    table = _gather(shape, columns)
+    size, problems, rows = table.shape
+    weights = table[0]
+    table[1:, weights == 0] = 0
+    means = (table * weights).sum(axis=2) / np.maximum(weights.sum(axis=1), 1e-300)
+    means[0] = 0
+    table[1:] -= means[1:, :, None]
+    np.sqrt(weights, out=weights)
+    table[1:] *= weights
+    matrix = table.transpose(1, 2, 0)
+    whole = rows - rows % _QR_ROWS
+    if whole:
+        blocks = np.linalg.qr(matrix[:, :whole].reshape(problems, -1, _QR_ROWS, size), mode="r")
+        matrix = np.concatenate([blocks.reshape(problems, -1, size), matrix[:, whole:]], axis=1)
+    result = np.zeros((size + 1, size, problems, 1))
+    result[: min(size, rows), :, :, 0] = np.linalg.qr(matrix, mode="r").transpose(1, 2, 0)
+    result[size, :, :, 0] = means
+    return result
+
+
+OPERATIONS: dict[str, Callable[..., np.ndarray]] = {"distinct": distinct, "factor": factor}

@@ -1,0 +1,67 @@
+"""Find where a density jumps or kinks along one parameter, whatever the others are.
+
+That is wherever a comparison, an absolute value, a maximum or a minimum changes side, if what it
+tests is one scalar parameter times data plus data: a change point, or the centre of Laplace noise.
+"""
+
+from jaxbayes.kernel import shapes
+from jaxbayes.kernel.build import MAX_DEPTH, ONE, ZERO, core, make
+from jaxbayes.kernel.graph import Node, walk
+from jaxbayes.kernel.margins import clauses
+from jaxbayes.model.plan import Plan
+
+Line = tuple[Node, Node, Node]
+"""A scalar parameter, its slope and an offset."""
+
+
+def _is_parameter(x: Node) -> bool:
+    while x.op == "index":
+        x = x.args[0]
+    return x.op == "latent"
+
+
+def _line(x: Node, sign_only: bool = True) -> Line | None:
+    """x as a line in one parameter. If only its sign matters, positive factors are left out."""
+    x = core(x)
+    if x.size == 1 and _is_parameter(shapes.reshape(x, ())):
+        return shapes.reshape(x, ()), ONE, ZERO
+    moving = [arg for arg in x.args if arg.varies]
+    if x.op == "div" and sign_only and x.args[0].varies:
+        return _line(x.args[0])
+    if x.op not in ("add", "sub", "neg", "mul", "div") or len(moving) != 1 or x.depth > MAX_DEPTH:
+        return None
+    if (x.op == "div" and x.args[1].varies) or not (
+        line := _line(moving[0], sign_only and x.op in ("neg", "mul"))
+    ):
+        return None
+    parameter, slope, offset = line
+    others = ZERO if x.op in ("add", "sub") else None
+    return (
+        parameter,
+        make(x.op, *(slope if arg.varies else others or arg for arg in x.args)),
+        make(x.op, *(offset if arg.varies else arg for arg in x.args)),
+    )
+
+
+def break_nodes(plan: Plan) -> dict[int, list[Node]]:
+    """For each axis that has any, nodes of the data that hold its breaks, as coordinates."""
+    layout, latents = plan.layout, plan.reading.latents
+    held = {x.value: layout.at_point(x.value) for x in latents.values()}
+    free = shapes.Rewriter({leaf: value for leaf, value in held.items() if not value.varies})
+    outputs = [free(plan.row_log_prob(term)) for term in plan.terms]
+    outputs += [
+        x for t in plan.terms for ok in plan.conditions(t).values() for x in clauses(free(ok))
+    ]
+    roots: dict[Node, list[Node]] = {}
+    for x in walk(outputs, lambda x: not x.varies):
+        if x.varies and x.op in ("lt", "le", "max", "min", "abs", "sign"):
+            line = _line(make("sub", *x.args) if len(x.args) == 2 else x.args[0])
+            if line is not None:
+                roots.setdefault(line[0], []).append(make("div", make("neg", line[2]), line[1]))
+    found: dict[int, list[Node]] = {}
+    for block in layout.blocks if roots else ():
+        latent = latents[block.site]
+        for axis, element in enumerate(() if latent.discrete else block.elements, block.start):
+            for root in roots.get(shapes.element(latent.value, element), ()):
+                found.setdefault(axis, []).append(layout.coordinate(latent, element, root))
+    return found

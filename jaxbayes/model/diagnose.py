@@ -1,0 +1,196 @@
+"""Name the site and the row that make a density undefined or zero.
+
+Nothing here runs unless a quick check has already failed.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.errors import DataError, ImpossibleDataError, JaxBayesError
+from jaxbayes.kernel import shapes
+from jaxbayes.kernel.build import FALSE, broadcast, combine, joint_shape, make, nonzero
+from jaxbayes.kernel.evaluate import Evaluator
+from jaxbayes.kernel.graph import FLOAT, Node, walk
+from jaxbayes.kernel.margins import clauses
+from jaxbayes.kernel.ops import ELEMENTWISE, REDUCTIONS
+from jaxbayes.model.plan import Plan
+from jaxbayes.model.reading import is_active
+from jaxbayes.model.recorder import Term
+
+Inputs = Mapping[Node, np.ndarray]
+_MASKING = "Remove that row, or mask it with numpyro.handlers.mask."
+
+
+def _is_nan(x: Node) -> Node:
+    return make("not", make("eq", x, x))
+
+
+def tainted(output: Node) -> Node:
+    """Which elements a NaN in the data reaches, whatever the parameters are.
+
+    A NaN that is only compared, as in ``x > 0``, still taints. One that is tested for, masked or
+    not selected does not, nor does one that enters a foreign primitive, which may handle it.
+    """
+    marks: dict[Node, Node] = {}
+    for x in walk([output], lambda x: x.op in ("result", "is_finite")):
+        args = [marks.get(arg, FALSE) for arg in x.args]
+        if x.op in ("input", "const") and x.dtype == FLOAT:
+            mark = _is_nan(x)
+        elif x.op in ("result", "is_finite") or not x.args or (x.op == "eq" and _is_a_test(x)):
+            mark = FALSE
+        elif x.op == "select" and not x.args[0].varies:
+            # A comparison that picks between the value compared and a stand-in handles its NaN.
+            handles = set(x.args[0].args) & set(x.args[1:])
+            mark = make("or", FALSE if handles else args[0], make("select", x.args[0], *args[1:]))
+        elif x.op == "times" and not x.args[0].varies:
+            mark = make("or", args[0], make("and", nonzero(x.args[0]), args[1]))
+        elif x.op in ELEMENTWISE:
+            mark = combine("or", args, FALSE)
+        elif x.op == "take":
+            mark = make(
+                "or", args[1], shapes.take(args[0], x.args[1]) if not x.args[1].varies else FALSE
+            )
+        elif x.op in shapes.MOVES:
+            mark = shapes.move(x, args)
+        elif x.op in REDUCTIONS:
+            mark = shapes.reduction("reduce_or", args[0], x.params)
+        elif x.op == "dot":
+            known = (make("select", mark, math.nan, 0.0) for mark in args)
+            mark = _is_nan(shapes.dot(x.params[0], *known))
+        else:
+            mark = combine("or", (shapes.reduction("reduce_or", arg) for arg in args), FALSE)
+        marks[x] = broadcast(mark, x.shape)
+    return marks[output]
+
+
+def _is_a_test(x: Node) -> bool:
+    return x.args[0] is x.args[1] or any(math.isinf(a.low) and a.low == a.high for a in x.args)
+
+
+def _where(term: Term, flags: np.ndarray, value: np.ndarray) -> tuple[str, str]:
+    """The first flagged row in words, and the value that the site has there."""
+    rows = term.log_prob.shape
+    flags = np.broadcast_to(flags, np.broadcast_shapes(flags.shape, rows))
+    at = tuple(int(i) for i in np.argwhere(flags)[0])
+    place = f" in row {at[0] if len(at) == 1 else at}" if at else ""
+    if (more := int(flags.sum()) - 1) > 0:
+        place += f" (and {more} more)"
+    if term.kind == "factor":
+        return place, ""
+    try:
+        return place, f"{np.broadcast_to(value, flags.shape)[at]:.10g}"
+    except ValueError:  # each row is a vector
+        return place, "a value"
+
+
+def _rule(term: Term, requirement: str, flags: np.ndarray, value: np.ndarray) -> str:
+    place, shown = _where(term, flags, value)
+    if requirement:
+        return f"At site {term.name!r}{place}, {requirement}."
+    verb = "has the value" if term.kind == "latent" else "observes"
+    return f"Site {term.name!r} {verb} {shown}{place}, outside {term.family}."
+
+
+def _data_checks(plan: Plan) -> tuple[list[tuple[Term, str | None]], Evaluator]:
+    """Each check that the data alone can fail, NaN (None) first, and its flags and site value."""
+    if (key := ("checks", plan.options)) not in plan.reading.derived:
+        labels: list[tuple[Term, str | None]] = [(term, None) for term in plan.terms]
+        flags = []
+        for term in plan.terms:
+            # An outcome's NaN may be compared away, as in the form of a categorical density.
+            own = term.kind == "observed" and term.value.shape == term.log_prob.shape
+            mark = combine(
+                "or", map(tainted, [term.log_prob, term.scale, *[term.value] * own]), FALSE
+            )
+            flags.append(make("and", mark, is_active(term)) if not term.mask.varies else mark)
+        for term in plan.terms:
+            for requirement, ok in plan.conditions(term).items():
+                fixed = [x for x in clauses(plan.layout.at_point(ok)) if not x.varies]
+                labels.append((term, requirement))
+                flags.append(combine("or", (make("not", x) for x in fixed), FALSE))
+        values = [plan.layout.at_point(term.value) for term, _ in labels]
+        values = [FALSE if value.varies else value for value in values]
+        plan.reading.derived[key] = labels, Evaluator([*flags, *values])
+    return plan.reading.derived[key]
+
+
+def data_errors(plan: Plan, inputs: Inputs, count: int) -> Iterator[tuple[int, JaxBayesError]]:
+    """The first fault of each problem in a batch that has one."""
+    labels, evaluator = _data_checks(plan)
+    results, done = evaluator(inputs), set()
+    for (term, requirement), flags, value in zip(labels, results, results[len(labels) :]):
+        failing = np.broadcast_to(flags.any(axis=tuple(range(flags.ndim - 2)))[:, 0], count)
+        for i in set(np.flatnonzero(failing).tolist()) - done:
+            done.add(i)
+            own = {x: _problem(array, i) for x, array in inputs.items()}
+            if requirement is None:
+                yield i, _missing(plan, term, _problem(flags, i)[..., 0, 0], own)
+            else:
+                message = _rule(
+                    term, requirement, _problem(flags, i)[..., 0, 0], _problem(value, i)[..., 0, 0]
+                )
+                yield (
+                    i,
+                    ImpossibleDataError(
+                        f"{message} No value of the parameters allows this. Correct the data, or change the model."
+                    ),
+                )
+
+
+def _problem(array: np.ndarray, i: int) -> np.ndarray:
+    return array if array.shape[-2] == 1 else array[..., i : i + 1, :]
+
+
+def _missing(plan: Plan, term: Term, flags: np.ndarray, inputs: Inputs) -> DataError:
+    place, _ = _where(term, flags, np.zeros(()))
+    nodes = walk([term.log_prob, term.scale, term.value])
+    for x in nodes:
+        # An index that is out of range has been made NaN: select(in range, index, NaN).
+        if (
+            x.op == "select"
+            and not x.varies
+            and x.args[2].value is not None
+            and not x.args[2].shape
+            and np.isnan(x.args[2].value)
+        ):
+            inside, index = (a[..., 0, 0] for a in Evaluator(x.args[:2])(inputs))
+            if not inside.all() and not np.isnan(index).any():
+                names = [repr(y.params[0][0]) for y in walk([x]) if y.op == "input"]
+                return DataError(
+                    f"Site {term.name!r} uses an index that is out of range{place}: "
+                    f"{index[~inside][0]:g} from {', '.join(names) or 'the data'}. "
+                    "Indices count from 0, and must be below the length of what they index."
+                )
+    names = [x.params[0][0] for x in nodes if x.op == "input" and np.isnan(inputs[x]).any()]
+    if names:
+        source = f"from the argument {' or '.join(map(repr, names))}"
+    else:
+        source = "from the data, or from an index that is out of range"
+    return DataError(f"Site {term.name!r} meets NaN{place}, {source}. {_MASKING}")
+
+
+def explain(plan: Plan, inputs: Inputs, points: np.ndarray) -> str:
+    """Why the density is zero at these points ``(d, n)``, told for the one nearest to working."""
+    labels: list[tuple[Term, str]] = []
+    nodes = []
+    for term in plan.terms:
+        conditions = plan.conditions(term)
+        conditions["the density is zero or undefined"] = make("is_finite", plan.row_log_prob(term))
+        for requirement, ok in conditions.items():
+            labels.append((term, requirement))
+            ok = broadcast(ok, joint_shape((ok, term.log_prob)))
+            nodes += [plan.layout.at_point(ok), plan.layout.at_point(term.value)]
+    evaluator = Evaluator(nodes)
+    best: Any = None
+    for point in points.T[: max(1, 10_000_000 // evaluator.widest)][:64]:
+        results = [r[..., 0, 0] for r in evaluator(inputs, point[:, None, None])]
+        failures = [(i, ~ok) for i, ok in enumerate(results[::2]) if not ok.all()]
+        # A point that the prior rules out says little about the data.
+        score = sum(bad.sum() * (1 if labels[i][0].likelihood else 1e12) for i, bad in failures)
+        if failures and (best is None or score < best[0]):
+            i, bad = failures[0]
+            best = score, _rule(*labels[i], bad, results[2 * i + 1])
+    return best[1] if best else "The density is zero or undefined at every point that was tried."

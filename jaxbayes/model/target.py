@@ -1,0 +1,378 @@
+"""A model with its data, as the density that a grid integrates and the sites that queries ask for.
+
+A target holds a graph and its own copy of the data, and never runs the model again to answer, so a
+model that changes later cannot change it. Every variation, from a fixed parameter to a dropped
+row, is a new target.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.kernel import shapes
+from jaxbayes.kernel.build import broadcast, combine, make
+from jaxbayes.kernel.evaluate import Evaluator
+from jaxbayes.kernel.graph import BOOL, Node, const, node
+from jaxbayes.kernel.margins import margin
+from jaxbayes.kernel.program import Program
+from jaxbayes.model import diagnose
+from jaxbayes.model.batch import Batch, stack
+from jaxbayes.model.breaks import break_nodes
+from jaxbayes.model.data import Model, clean
+from jaxbayes.model.functions import Function, unknown_name, user_node
+from jaxbayes.model.layout import held_input
+from jaxbayes.model.plan import Options, Plan, plan, weight_input
+from jaxbayes.model.reading import Reading, is_active
+from jaxbayes.model.recorder import Site, Term
+from jaxbayes.model.source import Source, options_for, source_of, sources_of
+from jaxbayes.model.subsets import row_weights, thinning_weights
+from jaxbayes.model.update import extended_source
+
+__all__ = ["Function", "Site", "Target", "read", "read_many", "stack"]
+
+Inputs = dict[Node, np.ndarray]
+Powers = tuple[float, float, float]
+_ELEMENT = re.compile(r"(.+)\[\s*(-?\d+(?:\s*,\s*-?\d+)*)\s*\]")
+_BATCH_ELEMENTS = 1 << 20
+"""The data of many data sets are staged together in pieces of about this size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target(Batch):
+    """The posterior of one model and data set up to its normalisation, or a batch of variations."""
+
+    source: Source
+    plan: Plan
+    inputs: Inputs
+    powers: Powers
+    """Of the prior, the likelihood and the Jacobian."""
+
+    @property
+    def model(self) -> Model:
+        return self.source.model
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The model's arguments. The arrays are read-only."""
+        return dict(self.source.data)
+
+    @cached_property
+    def sites(self) -> dict[str, Site]:
+        """The sites in the model's order, without outcomes that were left out."""
+        ignored = self.plan.options.ignored
+        return {name: site for name, site in self.plan.reading.sites.items() if name not in ignored}
+
+    @cached_property
+    def proper_prior(self) -> bool:
+        """Whether no free parameter has a flat or a scale prior over an unbounded range."""
+        latents = self.plan.reading.latents
+        for block in self.plan.layout.blocks:
+            latent = latents[block.site]
+            ends = [] if latent.free is not None else [latent.low, latent.high]
+            unbounded = any(end.op == "const" and np.isinf(end.value).any() for end in ends)
+            if not latent.proper and (unbounded or latent.free is not None):
+                return False
+        return True
+
+    # Functions of points.
+
+    def _function(self, x: Node, discrete: bool = False) -> Function:
+        return Function(Program(x).stage(self.inputs, 1)[0], x.shape, discrete)
+
+    def site_node(self, name: str) -> Node:
+        """The value of a site, as a graph of the point and the data."""
+        if name not in self.sites:
+            raise unknown_name(name, self.sites)
+        return self.plan.layout.at_point(self.plan.reading.values[name])
+
+    def sites_at(
+        self, points: np.ndarray, names: Iterable[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Arrays ``(n, *site shape)`` at points ``(d, n)``; by default, all that are not observed."""
+        if names is None:
+            names = [name for name, site in self.sites.items() if site.role != "observed"]
+        found = {}
+        for name in names:
+            values = np.moveaxis(self._function(self.site_node(name))(points), -1, 0)
+            whole = self.sites[name].discrete and not np.isnan(values).any()
+            found[name] = np.ascontiguousarray(values, np.int64 if whole else float)
+        return found
+
+    def locate(self, name: str) -> tuple[str, int | None]:
+        """The site that a name such as ``beta[0]`` is in, and the flat element if it names one."""
+        if name in self.sites:
+            return name, None
+        found = _ELEMENT.fullmatch(name) if isinstance(name, str) else None
+        if found is None or found[1] not in self.sites:
+            raise unknown_name(name, self.sites)
+        shape, at = self.sites[found[1]].shape, [int(i) for i in found[2].split(",")]
+        if len(at) != len(shape) or not all(-n <= i < n for i, n in zip(at, shape)):
+            raise JaxBayesError(f"There is no {name}: the site {found[1]!r} has shape {shape}.")
+        return found[1], int(np.ravel_multi_index(at, shape, mode="wrap"))
+
+    def scalar(self, name: str) -> Function:
+        """A scalar site, or one element of a site."""
+        site, element = self.locate(name)
+        x = self.site_node(site)
+        if element is None and x.size != 1:
+            first = f"{site}[{', '.join('0' * x.ndim)}]"
+            raise JaxBayesError(
+                f"The site {site!r} has shape {x.shape}. Name one element, as {first!r}."
+            )
+        return self._function(shapes.element(x, element or 0), self.sites[site].discrete)
+
+    def function(self, f: Callable[..., Any]) -> Function:
+        """A user's jax.numpy function of the sites that its arguments name."""
+        x, dtype = user_node(f, self.sites, self.site_node)
+        return self._function(x, dtype.kind in "biu")
+
+    def event(self, f: Callable[..., Any]) -> Function:
+        """A margin that is positive where a boolean function is true, and negative elsewhere."""
+        x, dtype = user_node(f, self.sites, self.site_node)
+        if dtype != BOOL:
+            raise JaxBayesError(
+                f"An event must be true or false, such as lambda a: a > 0, not {dtype}."
+            )
+        return self._function(margin(x))
+
+    def explain(self, points: np.ndarray) -> str:
+        """Which site and row make the density zero at these points ``(d, ...)``."""
+        inputs = {x: value[..., :1, :] for x, value in self.inputs.items()}
+        return diagnose.explain(self.plan, inputs, np.reshape(points, (len(self.axes), -1)))
+
+    def breaks(self, axis: int, problem: int = 0) -> np.ndarray:
+        derived, key = self.plan.reading.derived, ("breaks", self.plan.options)
+        if key not in derived:
+            derived[key] = {i: Evaluator(nodes) for i, nodes in break_nodes(self.plan).items()}
+        if axis not in derived[key]:
+            return np.empty(0)
+        inputs = {x: v[..., min(problem, v.shape[-2] - 1), None, :] for x, v in self.inputs.items()}
+        found = np.concatenate([part.ravel() for part in derived[key][axis](inputs)])
+        return np.unique(found[np.isfinite(found)])
+
+    # Rows.
+
+    @cached_property
+    def rows(self) -> dict[str, np.ndarray]:
+        """The flat elements of each likelihood term that are not masked. Rows count through them."""
+        terms = self._likelihood
+        masks = [const(True) if t.mask.varies else is_active(t) for t in terms]
+        found = Evaluator([broadcast(m, t.log_prob.shape) for m, t in zip(masks, terms)])(
+            self.inputs
+        )
+        return {term.name: np.flatnonzero(mask[..., 0, 0]) for term, mask in zip(terms, found)}
+
+    @property
+    def _likelihood(self) -> list[Term]:
+        return [term for term in self.plan.terms if term.likelihood]
+
+    @cached_property
+    def row_log_likelihood(self) -> Function:
+        """Maps points ``(d, ...)`` to ``(rows, ...)``, with -inf where a row is impossible."""
+        parts = [const(np.zeros(0))]
+        for term in self._likelihood:
+            possible = combine("and", self.plan.conditions(term).values(), const(True))
+            x = self.plan.layout.at_point(
+                make("select", possible, self.plan.row_log_prob(term), -math.inf)
+            )
+            x, kept = shapes.reshape(x, (x.size,)), self.rows[term.name]
+            parts.append(x if len(kept) == x.size else shapes.take(x, const(kept)))
+        return self._function(shapes.concatenate(parts, 0))
+
+    # Changed targets.
+
+    def _changed(self, inputs: Inputs, **options: Any) -> "Target":
+        new = plan(self.plan.reading, self.plan.options._replace(**options))
+        return _checked(self.source, new, self.inputs | inputs, self.powers)
+
+    def tempered(self, prior: float = 1, likelihood: float = 1, jacobian: float = 1) -> "Target":
+        """With parts of the density raised to powers. At likelihood 0 the data rule nothing out."""
+        powers = (self.powers[0] * prior, self.powers[1] * likelihood, self.powers[2] * jacobian)
+        return replace(self, powers=powers, _density=self._density.with_knobs((*powers, 0)))
+
+    def in_model_units(self) -> "Target":
+        """With the scalars themselves as axes: no Jacobian, and zero density outside a support."""
+        return self._changed({}, model_units=True)
+
+    def conditioned(self, /, **values: Any) -> "Target":
+        """With parameters or elements held at values. One more leading axis makes a batch."""
+        held, inputs = dict(self.plan.options.held), dict(self.inputs)
+        for name, given in values.items():
+            site, element = self.locate(name)
+            if self.sites[site].role != "latent":
+                raise JaxBayesError(
+                    f"Only a parameter can be fixed, and {name!r} is {self.sites[site].role}."
+                )
+            x = held_input(site, self.sites[site].shape)
+            shape, value = x.shape if element is None else (), clean(name, given)
+            if not isinstance(value, int | float | np.ndarray) or not np.isfinite(value).all():
+                raise JaxBayesError(f"Cannot fix {name!r} at {given!r}: give finite numbers.")
+            value = np.asarray(value, float)
+            if value.shape not in (shape, (), value.shape[:1] + shape):
+                raise JaxBayesError(
+                    f"{name!r} has shape {shape}, but its value has shape {value.shape}."
+                )
+            value = value.reshape(len(value) if value.ndim > len(shape) else 1, -1).T
+            elements = list(range(x.size)) if element is None else [element]
+            old = inputs.get(x, np.zeros((*x.shape, 1, 1))).reshape(x.size, -1)
+            new = np.broadcast_to(old, (x.size, max(old.shape[1], value.shape[1]))).copy()
+            new[elements] = value
+            inputs[x], held[site] = (
+                new.reshape(*x.shape, -1, 1),
+                tuple(sorted({*held.get(site, ()), *elements})),
+            )
+        return self._changed(inputs, held=tuple(sorted(held.items())))
+
+    def _weighted(self, weights: Mapping[str, np.ndarray]) -> "Target":
+        inputs = {}
+        for term in self._likelihood:
+            x = weight_input(term)
+            inputs[x] = weights[term.name].reshape(*x.shape, -1, 1) * self.inputs.get(x, 1.0)
+        return self._changed(inputs, weighted=True)
+
+    def without_rows(self, indices: Sequence[int] | np.ndarray) -> "Target":
+        """A batch in which problem i lacks row ``indices[i]``. Its memory is rows times indices."""
+        return self._weighted(row_weights(self._likelihood, self.rows, np.asarray(indices)))
+
+    def thinned(self, cost: float) -> "Target":
+        share = max(cost - self._density.kernel.cost, cost / 2) / (
+            self.cost - self._density.kernel.cost + 1e-9
+        )
+        if share > 0.5 or self.count > 1:
+            return self
+        kept = share * max(
+            array.shape[1]
+            for array, rows in zip(self._density.arrays, self._density.capacities)
+            if rows
+        )
+        values = [const(0.0) if t.value.varies else t.value for t in self._likelihood]
+        outcomes = Evaluator(values)(self.inputs)
+        return self._weighted(thinning_weights(self._likelihood, self.rows, outcomes, kept))
+
+    def extended(self, data: Any) -> "Target":
+        """With further rows. It equals a read of all the rows, or refuses."""
+        source, reading = extended_source(self.source, self.plan, self.inputs, data)
+        target = _read(source, reading)
+        held = {
+            k: v
+            for k, v in self.inputs.items()
+            if k.params[0][0] == "held" and k not in reading.inputs.values()
+        }
+        if (
+            self.plan.options.model_units
+            or dict(self.plan.options.held).keys() - dict(target.plan.options.held).keys()
+        ):
+            merged = tuple(
+                sorted((dict(self.plan.options.held) | dict(target.plan.options.held)).items())
+            )
+            target = target._changed(
+                {k: v for k, v in held.items() if k not in target.inputs},
+                held=merged,
+                model_units=self.plan.options.model_units,
+            )
+        return target if self.powers == (1, 1, 1) else target.tempered(*self.powers)
+
+    def check_unchanged(self) -> None:
+        """Raise if the model no longer behaves as it did. Call this before running it again."""
+        self.source.reread(self.plan.reading.digest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The graph cannot be pickled, so the model is read again, and must not have changed."""
+        reading = self.plan.reading
+        extra = [
+            (x.params, x.shape, v)
+            for x, v in self.inputs.items()
+            if x not in reading.inputs.values()
+        ]
+        return _restore, (self.source, reading.digest, self.plan.options, extra, self.powers)
+
+
+def _restore(
+    source: Source, digest: str, options: Options, extra: list[Any], powers: Powers
+) -> Target:
+    reading = source.reread(digest)
+    inputs = reading.bind(source.data) | {
+        node("input", (), params, shape): v for params, shape, v in extra
+    }
+    return _checked(source, plan(reading, options), inputs, powers)
+
+
+def _staged(
+    source: Source, plan: Plan, inputs: Inputs, powers: Powers, count: int = 1
+) -> tuple[Target, dict[int, JaxBayesError]]:
+    """Run the data stage of a batch, and find what is wrong with any of its problems."""
+    count = max([count, *(value.shape[-2] for value in inputs.values())])
+    density, (valid, box) = plan.density.stage(inputs, count)
+    density.scalars[:3, :, 0] = np.array(powers)[:, None]
+    suspect = not valid.all() or np.isnan(density.scalars).any()
+    errors = dict(diagnose.data_errors(plan, inputs, count)) if suspect else {}
+    values, layout = plan.values.stage(inputs, count)[0], plan.layout
+    batch = (tuple(layout.names), tuple(layout.axes), density, values, box[..., 0], ())
+    return Target(*batch, source, plan, inputs, powers), errors
+
+
+def _checked(source: Source, plan: Plan, inputs: Inputs, powers: Powers) -> Target:
+    target, errors = _staged(source, plan, inputs, powers)
+    if errors:
+        raise errors[min(errors)]
+    return target
+
+
+def _read(source: Source, reading: Reading) -> Target:
+    inputs = reading.bind(source.data)
+    options, held = options_for(source, reading, inputs)
+    return _checked(source, plan(reading, options), inputs | held, (1, 1, 1))
+
+
+def read(model: Model, data: Any = None, *, prior: bool = False) -> Target:
+    """Read a model on its data, and check all that can be checked without a search.
+
+    With `prior`, the likelihood is left out, and so may be any argument that only it uses.
+    """
+    return _read(*source_of(model, data, prior))
+
+
+def read_many(model: Model, datasets: Iterable[Any]) -> list[Target | JaxBayesError]:
+    """Read each data set, or give its error. Those of one shape share a trace and a data stage."""
+    found: list[Any] = sources_of(model, datasets)
+    groups: dict[Reading, list[int]] = {}
+    for i, entry in enumerate(found):
+        if not isinstance(entry, JaxBayesError):
+            groups.setdefault(entry[1], []).append(i)
+    for reading, members in groups.items():
+        own = {i: reading.bind(found[i][0].data) for i in members}
+        plans: dict[Options, list[int]] = {}
+        for i in members:
+            options, held = options_for(found[i][0], reading, own[i])
+            own[i] |= held
+            plans.setdefault(options, []).append(i)
+        step = max(1, _BATCH_ELEMENTS // max([1, *(x.size for x in reading.inputs.values())]))
+        for options, alike in plans.items():
+            for piece in (alike[start : start + step] for start in range(0, len(alike), step)):
+                inputs = {
+                    x: np.concatenate([own[i][x] for i in piece], axis=-2) for x in own[piece[0]]
+                }
+                whole, errors = _staged(
+                    found[piece[0]][0], plan(reading, options), inputs, (1, 1, 1), len(piece)
+                )
+                for j, i in enumerate(piece):
+                    one = slice(j, j + 1)
+                    box = whole._box if whole._box.shape[2] == 1 else whole._box[..., one]
+                    batch = (
+                        whole.names,
+                        whole._axes,
+                        whole._density.select(one),
+                        whole._values.select(one),
+                        box,
+                        (),
+                    )
+                    found[i] = errors.get(j) or Target(
+                        *batch, found[i][0], whole.plan, own[i], whole.powers
+                    )
+    return found
