@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxbayes.density import Axis
 from jaxbayes.grid.panels import NODES, Panels, split
-from jaxbayes.grid.peaks import Peaks, bounds, triangular
+from jaxbayes.grid.peaks import bounds, triangular
+from jaxbayes.grid.search import Found
 
 MARKS = np.array([-8.5, -2.2, 2.2, 8.5])
 """Panel boundaries around a peak, in sds. Three panels resolve a Gaussian to eight digits."""
@@ -22,7 +23,16 @@ NEARBY = 12.0
 class Guide:
     """The conditional Gaussians of the peaks of a problem, in one order of nesting."""
 
-    def __init__(self, axes: Sequence[Axis], peaks: Peaks, order: Sequence[int]) -> None:
+    def __init__(self, axes: Sequence[Axis], found: Found, order: Sequence[int]) -> None:
+        peaks = found.peaks
+        self.soft = ~peaks.smooth if (~peaks.smooth).sum() > 2 else np.zeros_like(peaks.smooth)
+        # Every line passes all the peaks, so that it sees each branch of a ridge that folds back.
+        passed = peaks.point if len(peaks.point) > 1 else peaks.point[:0]
+        low, high = found.reach[0]
+        low = np.minimum(low, passed.min(axis=0, initial=np.inf))
+        self.reach = np.array([low, np.maximum(high, passed.max(axis=0, initial=-np.inf))])[
+            :, order
+        ]
         self.axes = [axes[each] for each in order]
         self.mean = peaks.point[:, order]
         self.lower = triangular(peaks.frame[:, order])
@@ -36,7 +46,7 @@ class Guide:
             whole = Panels(np.arange(count), *np.tile([[low], [high + 1], [0], [1], [0]], count))
             return split(axis, whole, np.tile(np.arange(low, high + 1, NODES), (count, 1)))
         mean, sd = self._conditionals(outer)
-        return _between_marks(axis, np.clip(mean, low, high), sd)
+        return _between_marks(axis, np.clip(mean, low, high), sd, self.reach[:, level])
 
     def _conditionals(self, outer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Means and sds (lines, peaks). The mean is NaN where the peak is too far off to guide."""
@@ -53,10 +63,23 @@ class Guide:
         mean = self.mean[:, level] + np.einsum("jlp,pj->lp", z, self.lower[:, level, :level])
         sd = np.clip(self.lower[:, level, level] * widening, 1e-14 * np.abs(mean) + 1e-150, 1e148)
         near = distance <= np.maximum(distance.min(axis=1, keepdims=True), NEARBY)
-        return np.where(near, mean, np.nan), sd
+        if self.soft.any():
+            # Rough peaks are mostly points on one ridge. The nearest on each branch is enough.
+            rows, left = np.arange(count), self.soft & (near | (level == 0))
+            apart = np.ptp(self.mean[:, level]) / 4 if level else 0
+            near &= ~self.soft
+            for _ in range(3 if level else len(self.soft)):
+                pick = np.where(left, distance, np.inf).argmin(axis=1)
+                near[rows, pick] |= left[rows, pick]
+                gap = np.abs(mean - mean[rows, pick, None])
+                left &= gap > np.maximum(apart, 3 * np.minimum(sd, sd[rows, pick, None]))
+                left[rows, pick] = False
+        keep = np.argsort(~near, axis=1, kind="stable")[:, : near.sum(axis=1).max()]
+        mean = np.where(near, mean, np.nan)
+        return np.take_along_axis(mean, keep, axis=1), np.take_along_axis(sd, keep, axis=1)
 
 
-def _between_marks(axis: Axis, mean: np.ndarray, sd: np.ndarray) -> Panels:
+def _between_marks(axis: Axis, mean: np.ndarray, sd: np.ndarray, reach: np.ndarray) -> Panels:
     """Merge the marks of each line's peaks, and map each panel around the peak that suits it."""
     (low,), (high,) = bounds([axis])
     count = len(mean)
@@ -72,6 +95,10 @@ def _between_marks(axis: Axis, mean: np.ndarray, sd: np.ndarray) -> Panels:
             keep = marks[:, column] - last >= room[:, column]
             keep |= (marks[:, column] == high) & (last < high)
             marks[:, column] = last = np.where(keep, marks[:, column], last)
+    # One more panel on either side, where needed, takes a line well past all that it must reach.
+    first, last = marks[:, :1], marks[:, -1:]
+    below, above = (np.maximum(gap, 0) for gap in (first - reach[0], reach[1] - last))
+    marks = np.hstack([first - 1.5 * below, marks, last + 1.5 * above]).clip(low, high)
     if axis.kind == "integer":
         start = np.floor(marks[:, :1])
         marks = np.minimum(start + NODES * np.ceil((marks - marks[:, :1]) / NODES), high)

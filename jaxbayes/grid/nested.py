@@ -58,8 +58,7 @@ class Builder:
         self.density, self.order, self.columns = density, list(order), columns
         self.noise, self.budget = noise, budget
         self.axes = [density.axes[each] for each in order]
-        self.guide = Guide(density.axes, found.peaks, order)
-        self.reach = found.reach[0][:, order]
+        self.guide = Guide(density.axes, found, order)
         self.breaks = [np.unique(density.breaks(each)) for each in order]
         self.summit = float(found.peaks.height[0])
         self.evaluations = 0
@@ -216,9 +215,7 @@ class Builder:
         rising = end > before + 1e-9 * np.abs(end)
         sizes = np.add.reduceat(np.abs(lines.shares(lines.sums)), lines.starts[:-1], axis=1)
         tails = lines.shares(lines.beyond) > SETTLED / 100 * sizes[:, panels.line]
-        low, high = self.reach[:, len(lines.outer)]
-        short = np.where(up, panels.high < high, panels.low > low)
-        return rough, rising | short | (hopeful & (end > FLOOR) & tails.any(axis=0))
+        return rough, rising | (hopeful & (end > FLOOR) & tails.any(axis=0))
 
     def _pieces(
         self, lines: Lines, panels: Panels, index: np.ndarray, column: np.ndarray, crest: np.ndarray

@@ -14,7 +14,17 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.grid.climb import climb
-from jaxbayes.grid.peaks import Peaks, admit, distinct, even_points, join, leading, spread, whiten
+from jaxbayes.grid.peaks import (
+    Peaks,
+    admit,
+    distinct,
+    even_points,
+    join,
+    leading,
+    spread,
+    triangular,
+    whiten,
+)
 
 SEARCH_COST = 3e4
 """Nanoseconds an evaluation, above which the search uses a subset of the rows."""
@@ -215,7 +225,27 @@ def _thorough(density: Density, peaks: Peaks) -> Peaks:
         new = np.flatnonzero(~_near_any(peaks, rivals[1][:4096]))[: 2 * effort.starts]
         if len(new):
             peaks = _trusted(density, join([peaks, climb(density, *(r[new] for r in rivals))]))
-    return peaks
+    return _pooled(density, peaks)
+
+
+def _pooled(density: Density, peaks: Peaks) -> Peaks:
+    """Merge rough peaks that see each other across level ground, as the corners of a plateau do."""
+    kept, rest = [peaks.take(peaks.smooth)], peaks.take(~peaks.smooth)
+    while len(rest.which) > 1:
+        first = rest.take(slice(1))
+        way = (rest.point - first.point).T[:, :, None] * np.linspace(0.03, 0.97, 15)
+        path = admit(density.axes, first.point.T[:, :, None] + way)
+        level = density.log_density(path, rest.which).min(axis=1) > max(first.height[0] - 3, FLOOR)
+        level[0] = True
+        points = rest.point[level]
+        moves = np.hstack([*rest.frame[level], (points - points.mean(axis=0)).T])
+        frame = triangular(moves / np.sqrt(len(points)))[None]
+        middle = admit(density.axes, points.mean(axis=0)[:, None, None])
+        flat = density.log_density(middle, first.which)[0, 0] > first.height[0] - 0.5
+        kept.append(first._replace(frame=frame, point=middle[:, 0].T if flat else first.point))
+        rest = rest.take(~level)
+    peaks = join([*kept, rest])
+    return peaks.take(np.argsort(-peaks.height, kind="stable"))
 
 
 def _near_any(peaks: Peaks, points: np.ndarray) -> np.ndarray:

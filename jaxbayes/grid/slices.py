@@ -1,9 +1,10 @@
 """Cut a lattice or a tree into strands that suit one function."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxbayes.density import FLOOR, Density, Family, Function
 from jaxbayes.grid import panels as rule
@@ -30,23 +31,19 @@ CELLS = {"one": 12, "many": 3, "panel": 128}
 """Cells to a step where a marginal is one strand, to a step where it is many, and to a panel."""
 
 
-@lru_cache(maxsize=64)
-def _upsampler(n: int, cells: int) -> np.ndarray:
-    """The matrix from n equally spaced values to their local polynomials at every half cell."""
-    x = np.arange(2 * cells * (n - 1) + 1) / (2 * cells)
-    first = np.clip(x.astype(int) - STENCIL // 2 + 1, 0, n - STENCIL)
-    k = np.arange(STENCIL)
-    factors = ((x - first)[:, None, None] - k) / (k[:, None] - k + np.eye(STENCIL))
-    matrix = np.zeros((len(x), n))
-    weights = np.where(np.eye(STENCIL, dtype=bool), 1, factors).prod(axis=2)
-    np.put_along_axis(matrix, first[:, None] + k, weights, axis=1)
-    return matrix.T
+@cache
+def _upsampler(cells: int) -> np.ndarray:
+    """The matrix from a stencil of values to their polynomial at each half cell of its middle step."""
+    x = STENCIL // 2 - 1 + np.arange(2 * cells) / (2 * cells)
+    return rule.interpolate(np.tile(np.arange(STENCIL), (STENCIL, 1)), np.eye(STENCIL), x[None])
 
 
 def _strands(logs: np.ndarray, cells: int) -> Strands:
     """Strands through lattice lines (s, n), whose logs are at most 0."""
     logs = np.maximum(logs, np.maximum(logs.max(axis=1, keepdims=True), -600) - 90)
-    fine = logs @ _upsampler(logs.shape[1], cells)
+    padded = np.pad(logs, [(0, 0), (STENCIL // 2 - 1,) * 2], mode="reflect", reflect_type="odd")
+    steps = sliding_window_view(padded, STENCIL, axis=1).reshape(-1, STENCIL) @ _upsampler(cells)
+    fine = np.concatenate([steps.reshape(len(logs), -1), logs[:, -1:]], axis=1)
     # The floor above is a kink. Its ripples are harmless while they stay near the nodes' level.
     ceiling = np.repeat(np.maximum(logs[:, 1:], logs[:, :-1]) + 1, 2 * cells, axis=1)
     np.minimum(fine[:, :-1], ceiling, out=fine[:, :-1])

@@ -22,29 +22,35 @@ THINNEST = 1e-12
 """The width of a ridge over its length, below which floats cannot tell it from an endless one."""
 
 
-def remote_ends(axes: Sequence[Axis], points: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
-    """For each (axis, sign) that ran into a wall, the ``points`` in the last third of the way."""
+def walls(axes: Sequence[Axis]) -> np.ndarray:
+    return np.array([WALLS[axis.kind] for axis in axes])
+
+
+def remote_ends(
+    axes: Sequence[Axis], points: np.ndarray, beyond: np.ndarray
+) -> dict[tuple[int, int], np.ndarray]:
+    """For each (axis, sign) that went ``beyond`` a wall, the points in the last third of the way."""
     ends = {}
     for index, axis in enumerate(axes):
         for sign in (-1, 1):
             along = sign * points[index]
-            wall = along.max()
-            if wall > WALLS[axis.kind]:
-                ends[index, sign] = along > (
-                    wall * 2 / 3 if axis.kind == "log" else wall ** (2 / 3)
-                )
+            end = along.max()
+            if end > beyond[index]:
+                ends[index, sign] = along > (end * 2 / 3 if axis.kind == "log" else end ** (2 / 3))
     return ends
 
 
-def check_proper(density: Density, points: np.ndarray, log_weights: np.ndarray) -> None:
+def check_proper(
+    axes: Sequence[Axis], points: np.ndarray, log_weights: np.ndarray, beyond: np.ndarray
+) -> None:
     """Raise if a large share of the normalised weights lies against a wall."""
-    ends = remote_ends(density.axes, points)
+    ends = remote_ends(axes, points, beyond)
     shares = {end: np.exp(log_weights[far]).sum() for end, far in ends.items()}
     if sum(shares.values()) > DIVERGENT_SHARE:
         worst = max(shares, key=lambda end: shares[end])
         far, weights = ends[worst], np.exp(log_weights[ends[worst]])
         together = [end for end in ends if weights[ends[end][far]].sum() > weights.sum() / 2]
-        raise improper(density.axes, together)
+        raise improper(axes, together)
 
 
 def check_ridge(axes: Sequence[Axis], peak: Peaks) -> None:
@@ -79,7 +85,7 @@ def divergence(
     That is 0 where they converge, else inf or -inf, or nan where both of those meet.
     """
     far = np.abs(z) > HUGE
-    for end in remote_ends(axes, points).values():
+    for end in remote_ends(axes, points, walls(axes)).values():
         far |= end
     verdicts = []
     for power in (1, 2):

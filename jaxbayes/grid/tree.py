@@ -12,7 +12,7 @@ from jaxbayes.grid import tails
 from jaxbayes.grid.lattice import place
 from jaxbayes.grid.lines import Lines, points_of
 from jaxbayes.grid.nested import Builder, Demand, OutOfBudget
-from jaxbayes.grid.peaks import EPS, Peaks, admit, whiten
+from jaxbayes.grid.peaks import EPS, Peaks, admit, spread, whiten
 from jaxbayes.grid.search import Found
 
 BUDGET = 8e9
@@ -130,9 +130,16 @@ def grow(
         initial=0
     )
     budget = patience * max(BUDGET / (density.cost + BOOKKEEPING), 8 * first_size(axes))
-    builder = Builder(density, found, order, columns, min(noise + 20 * EPS, 1e-2), budget)
+    floor = min(noise + 20 * EPS, 1e-2)
+    # Most distant points that may matter lie on tails that the lines follow of their own accord.
+    unforced = Found(found.peaks, np.full_like(found.reach, np.inf) * [[1], [-1]])
+    builder = Builder(density, unforced, order, columns, floor, budget)
     try:
         lines = builder.grow(np.empty((0, 1)))
+        (low, high), seen = found.reach[0], _extent(lines, order)
+        if (low < seen[0]).any() or (high > seen[1]).any():
+            builder = Builder(density, found, order, columns, floor, budget)
+            lines = builder.grow(np.empty((0, 1)))
     except OutOfBudget:
         raise AccuracyError(
             f"The shape of the posterior was not traced within {budget:,.0f} evaluations, so no "
@@ -141,15 +148,16 @@ def grow(
         ) from None
 
     best: Tree | None = None
+    walls = tails.walls(axes)
     threshold = max(1e-3, aim)
     wild = np.zeros((2, k))  # what divergent tails add to the first and second moments
     for step in range(PASSES):
         tree = Tree(axes, order, lines, columns.centre, columns.unit, np.inf)
         if lines.log_mass[0] < FLOOR:
             return tree
-        if step < 3 and (columns.huge or _at_wall(tree)):
+        if step < 3 and (columns.huge or (np.abs(_extent(lines, order)) > walls).any()):
             points, log_weights = tree.nodes()
-            tails.check_proper(density, points, log_weights)
+            tails.check_proper(axes, points, log_weights, walls)
             wild = np.array(tails.divergence(axes, points, log_weights, columns.z(points)))
         mean, scale, units = _moments(tree, second, wild)
         demand = Demand(-lines.log_mass, units[:, None], threshold)
@@ -166,20 +174,19 @@ def grow(
         except OutOfBudget:
             break
     assert best
+    if best.error > 0.1:  # the lines lost their way, perhaps far out on a ridge that has no end
+        strayed = np.where(
+            [axis.kind == "log" for axis in axes], 25, 1e9 * spread(heaviest.frame[0])
+        )
+        tails.check_proper(axes, *best.nodes(), np.abs(heaviest.point[0]) + strayed)
     return best
 
 
-def _at_wall(tree: Tree) -> bool:
-    lines: Lines | None = tree.lines
-    for index in tree.order:
-        assert lines
-        if (
-            max(-lines.panels.low.min(), lines.panels.high.max())
-            > tails.WALLS[tree.axes[index].kind]
-        ):
-            return True
-        lines = lines.inner
-    return False
+def _extent(lines: Lines, order: Sequence[int]) -> np.ndarray:
+    """The lowest and highest coordinates (2, d) that any line came to."""
+    extent = _extent(lines.inner, order) if lines.inner else np.empty((2, len(order)))
+    extent[:, order[len(lines.outer)]] = lines.panels.low.min(), lines.panels.high.max()
+    return extent
 
 
 def _moments(tree: Tree, second: bool, wild: np.ndarray) -> tuple[np.ndarray, ...]:
