@@ -1,0 +1,88 @@
+"""The data of the benchmarks. Only NumPy is imported, so peers that need no JAX do not pay for it.
+
+A seed gives other data of the same shape. Seed 0 is the published table, where there is one.
+"""
+
+import numpy as np
+
+Data = dict[str, np.ndarray]
+
+RINGS = 6
+CHALLENGER_PRIOR_SDS = (10.0, 0.5)
+
+
+def _chance(logit: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-logit))
+
+
+def challenger(seed: int = 0) -> Data:
+    """Failed O-rings on 23 flights (Dalal, Fowlkes and Hoadley, 1989)."""
+    # fmt: off
+    x = [66, 70, 69, 68, 67, 72, 73, 70, 57, 63, 70, 78, 67, 53, 67, 75, 70, 81, 76, 79, 75, 76, 58]
+    y = [0, 1, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 0, 2, 0, 0, 0, 0, 0, 0, 2, 0, 1]
+    # fmt: on
+    return flights(len(x), seed, np.array(x, float)) | ({} if seed else {"y": np.array(y)})
+
+
+def flights(rows: int, seed: int = 0, x: np.ndarray | None = None) -> Data:
+    """Simulated flights, at the given temperatures or at distinct random ones."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(50, 82, rows) if x is None else x
+    return {"x": x, "y": rng.binomial(RINGS, _chance(5.1 - 0.116 * x))}
+
+
+def _design(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+    """An intercept and correlated predictors."""
+    shared = rng.normal(size=(rows, 1))
+    return np.hstack([np.ones((rows, 1)), shared + rng.normal(size=(rows, columns - 1))])
+
+
+def regression(seed: int = 0) -> Data:
+    rng = np.random.default_rng(seed)
+    x = _design(rng, 200, 6)
+    return {"x": x, "y": rng.normal(x @ np.linspace(-1, 1.5, 6), 2.0)}
+
+
+def logistic(seed: int = 0, rows: int = 300, columns: int = 5) -> Data:
+    rng = np.random.default_rng(seed)
+    x = _design(rng, rows, columns)
+    return {"x": x, "y": rng.binomial(1, _chance(x @ np.linspace(-0.6, 0.6, columns)))}
+
+
+def mixture(seed: int = 0) -> Data:
+    rng = np.random.default_rng(seed)
+    second = rng.random(400) < 0.35
+    return {"y": rng.normal(np.where(second, 2.5, -1.5), np.where(second, 0.7, 1.1))}
+
+
+def arma(seed: int = 0) -> Data:
+    shocks = np.random.default_rng(seed).normal(0, 0.5, 201)
+    y = np.zeros(201)
+    for t in range(1, 201):
+        y[t] = 0.2 + 0.7 * y[t - 1] + 0.3 * shocks[t - 1] + shocks[t]
+    return {"y": y[1:]}
+
+
+def schools(seed: int = 0) -> Data:
+    """The effects of coaching in eight schools (Rubin, 1981)."""
+    error = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+    published = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+    return {
+        "error": error,
+        "y": np.random.default_rng(seed).normal(8, error) if seed else published,
+    }
+
+
+def litters(seed: int = 0, groups: int = 71) -> Data:
+    """Simulated tumour counts, in experiments of 10 to 52 animals."""
+    rng = np.random.default_rng(seed)
+    animals = rng.integers(10, 53, groups)
+    return {"animals": animals, "y": rng.binomial(animals, rng.beta(2.4, 14, groups))}
+
+
+def clinics(seed: int = 0, groups: int = 100) -> Data:
+    """Five counts from each clinic on average, in no order."""
+    rng = np.random.default_rng(seed)
+    clinic = rng.integers(groups, size=5 * groups)
+    y = rng.poisson(np.exp(rng.normal(1, 0.5, groups))[clinic])
+    return {"clinic": clinic, "y": y, "clinics": np.arange(groups)}

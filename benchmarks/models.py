@@ -1,0 +1,97 @@
+"""The NumPyro models that jaxbayes and the samplers are both given, each with its data."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.scipy.special import ndtr
+from numpyro import plate, sample
+
+from benchmarks import datasets
+
+
+def challenger(x, y=None):
+    alpha = sample("alpha", dist.Normal(0, datasets.CHALLENGER_PRIOR_SDS[0]))
+    beta = sample("beta", dist.Normal(0, datasets.CHALLENGER_PRIOR_SDS[1]))
+    sample("y", dist.Binomial(datasets.RINGS, logits=alpha + beta * x), obs=y)
+
+
+def challenger_probit(x, y=None):
+    alpha = sample("alpha", dist.Normal(0, datasets.CHALLENGER_PRIOR_SDS[0]))
+    beta = sample("beta", dist.Normal(0, datasets.CHALLENGER_PRIOR_SDS[1]))
+    sample("y", dist.Binomial(datasets.RINGS, ndtr(alpha + beta * x)), obs=y)
+
+
+def threshold(level, seen=None):
+    middle = sample("middle", dist.Normal(0, 2))
+    slope = sample("slope", dist.LogNormal(0.5, 0.6))
+    sample("seen", dist.Bernoulli(logits=slope * (level - middle)), obs=seen)
+
+
+def regression(x, y=None):
+    b = sample("b", dist.Normal(0, 5).expand([x.shape[1]]).to_event(1))
+    sample("y", dist.Normal(x @ b, sample("sigma", dist.HalfNormal(5))), obs=y)
+
+
+def logistic(x, y=None):
+    b = sample("b", dist.Normal(0, 2.5).expand([x.shape[1]]).to_event(1))
+    sample("y", dist.Bernoulli(logits=x @ b), obs=y)
+
+
+def mixture(y):
+    ordered = dist.transforms.OrderedTransform()
+    mu = sample("mu", dist.TransformedDistribution(dist.Normal(0, 2).expand([2]), ordered))
+    sigma = sample("sigma", dist.LogNormal(0, 0.5).expand([2]).to_event(1))
+    share = sample("share", dist.Beta(5, 5))
+    which = dist.Categorical(jnp.stack([share, 1 - share]))
+    sample("y", dist.MixtureSameFamily(which, dist.Normal(mu, sigma)), obs=y)
+
+
+def arma(y):
+    drift = sample("drift", dist.Normal(0, 2))
+    phi = sample("phi", dist.Uniform(-1, 1))
+    theta = sample("theta", dist.Uniform(-1, 1))
+    sigma = sample("sigma", dist.HalfNormal(2))
+
+    def step(forecast, value):
+        return drift + phi * value + theta * (value - forecast), forecast
+
+    sample("y", dist.Normal(jax.lax.scan(step, drift, y)[1], sigma), obs=y)
+
+
+def schools(error, y=None):
+    """Non-centred, which is the form that suits NUTS."""
+    mu = sample("mu", dist.Normal(0, 5))
+    tau = sample("tau", dist.HalfCauchy(5))
+    with plate("school", len(error)):
+        sample("y", dist.Normal(mu + tau * sample("z", dist.Normal()), error), obs=y)
+
+
+def litters(animals, y=None):
+    mean = sample("mean", dist.Beta(1, 1))
+    size = sample("size", dist.LogNormal(2.5, 1))
+    with plate("experiment", len(animals)):
+        rate = sample("rate", dist.Beta(mean * size, (1 - mean) * size))
+        sample("y", dist.Binomial(animals, rate), obs=y)
+
+
+def clinics(clinics, clinic, y=None):
+    mu = sample("mu", dist.Normal(0, 3))
+    tau = sample("tau", dist.HalfNormal(1))
+    with plate("clinic", len(clinics)):
+        log_rate = sample("log_rate", dist.Normal(mu, tau))
+    sample("y", dist.Poisson(jnp.exp(log_rate[clinic])), obs=y)
+
+
+CASES = {
+    "challenger": (challenger, datasets.challenger),
+    "regression": (regression, datasets.regression),
+    "logistic": (logistic, datasets.logistic),
+    "logistic12": (logistic, partial(datasets.logistic, rows=1000, columns=12)),
+    "mixture": (mixture, datasets.mixture),
+    "arma": (arma, datasets.arma),
+    "schools": (schools, datasets.schools),
+    "litters": (litters, datasets.litters),
+    "clinics": (clinics, datasets.clinics),
+}
