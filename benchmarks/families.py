@@ -42,17 +42,20 @@ def main() -> None:
     args = parser.parse_args()
     report = Report("families")
     ratios: dict[tuple[int, int], list[float]] = {}
+    gaps = []
     for predictors in args.predictors:
         for rows in args.rows or ([20] if args.quick else SIDES):
             side = SIDES[rows] * args.finer // (4 if args.quick else 1)
             table = [measure(family, predictors, rows, side) for family in args.only]
             report.table(f"{rows:,} rows, {'one' if predictors else 'no'} predictor", table)
             ratios[predictors, rows] = [row["x best peer"] for row in table]
+            gaps += [row["jaxbayes gap"] / rows for row in table]
     means = [
         {"predictors": p, "rows": rows, "geometric mean": geometric_mean(x), "least": min(x)}
         for (p, rows), x in ratios.items()
     ]
     report.table("jaxbayes over the faster peer", means)
+    report.at_most("largest gap of jaxbayes from Numba, in nats a row", max(gaps), 1e-10)
     if judged := [ratio for (p, _), column in ratios.items() if p for ratio in column]:
         report.at_least("with a predictor, geometric mean", geometric_mean(judged), 2)
         report.at_least("with a predictor, least", min(judged), 0.7)

@@ -108,6 +108,8 @@ def with_numpy(regression: Regression, data: Data) -> Evaluate:
 def _numba_loop(formula: Callable[..., Any], has_predictor: bool) -> Callable[..., np.ndarray]:
     import numba
 
+    # OpenMP's spinning threads add milliseconds to each call on a machine that is not idle.
+    numba.config.THREADING_LAYER = "workqueue"
     term = numba.njit(formula, fastmath=True, error_model="numpy")
 
     @numba.njit(parallel=True, fastmath=True, error_model="numpy")
