@@ -238,12 +238,14 @@ class Placed:
                 yield crossings, partial(slices.ripple, lattice, crossings)
 
     @quietly
-    def quantiles(self, family: Family, count: int, q: np.ndarray) -> np.ndarray:
+    def quantiles(
+        self, family: Family, count: int, q: np.ndarray, *, rough: bool = True
+    ) -> np.ndarray:
         result = np.full((count, len(q)), np.nan)
         if isinstance(self.base, Lattice):
             copies = self.base._replace(logs=np.empty((1, 0))).take(np.zeros(count, int))
             result = slices.quantiles(self.density, copies, family, q, max(self.aim, self.error))
-        for each in np.flatnonzero(np.isnan(result).any(axis=1)):
+        for each in np.flatnonzero(np.isnan(result).any(axis=1) & rough):
 
             def function(points: np.ndarray, each: np.intp = each) -> np.ndarray:
                 flat = points.reshape(len(points), 1, -1)

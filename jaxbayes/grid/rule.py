@@ -80,10 +80,13 @@ class Grid(Protocol):
         inf or -inf, and one that is undefined is nan.
         """
 
-    def quantiles(self, family: Family, count: int, q: np.ndarray) -> np.ndarray:
+    def quantiles(
+        self, family: Family, count: int, q: np.ndarray, *, rough: bool = True
+    ) -> np.ndarray:
         """Quantiles ``(count, len(q))`` of many scalar functions at once, as for a band.
 
         Where the posterior is not smooth, they may be good only to a thousandth of an sd.
+        Without ``rough``, such rows are NaN instead.
         """
 
     def probability(self, event: Function) -> Estimate:
