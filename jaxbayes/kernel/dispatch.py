@@ -5,15 +5,19 @@ large one that is compiled only for a call long enough to repay it. The choice d
 alone, so the same call always gives the same numbers.
 """
 
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cache, cached_property, lru_cache
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxbayes.kernel.graph import Node
-from jaxbayes.kernel.lower import emit, leaf_reader
+from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.program import Staged
 from jaxbayes.kernel.special import spread
 
@@ -23,23 +27,49 @@ _SMALL_NS, _LARGE_NS = 25_000, 2_000_000
 """The work in a small and in a large tile."""
 _REPAYS_NS = 10_000_000
 """A call that would take longer than this in small tiles gets large ones."""
-_TILE_ELEMENTS = 1 << 21
+_THREAD_NS = 100_000
+"""Tiles with less work than this are not worth handing to another thread."""
+_TILE_ELEMENTS = 1 << 20
 """The most elements in any one array of a tile, which bounds memory."""
 _LINE = 16
-"""The points of one problem that go together in a small tile of a batch."""
+"""The fewest points of one problem that go together in a tile of a batch."""
+_ACCELERATOR_SCALE = 64
+"""How many times larger a tile is on an accelerator, which needs that many points to be busy."""
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Tiles run on threads of their own, so XLA splitting each step among threads only adds waits.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+Tile = Callable[..., Any]
+"""Traces one tile: ``(kernel's output, *arguments)`` to its results."""
+
+
+def _small_tile(output: Node, points: Any, scalars: Any, *arrays: Any) -> Any:
+    return spread(Emitter(points, scalars, arrays, False)(output), points.shape[1:])
+
+
+def _large_tile(output: Node, points: Any, scalars: Any, *arrays: Any) -> Any:
+    return spread(Emitter(points, scalars, arrays, True)(output), points.shape[1:])
 
 
 @lru_cache(maxsize=128)
-def _compile(output: Node, specs: tuple[Any, ...], device: Any) -> Any:
-    def tile(points: Any, scalars: Any, *arrays: Any) -> Any:
-        return spread(emit(output, leaf_reader(points, scalars, arrays)), points.shape[1:])
-
+def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> Any:
     sharding = jax.sharding.SingleDeviceSharding(device)
     structs = (jax.ShapeDtypeStruct(*spec, sharding=sharding) for spec in specs)
-    return jax.jit(tile).lower(*structs).compile()
+    lowered = jax.jit(lambda *arguments: tile(output, *arguments)).lower(*structs)
+    return lowered.compile(_CPU_OPTIONS if device.platform == "cpu" else None)
 
 
-def _power_of_two(limit: float, least: int, most: int) -> int:
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, as threads do not survive a fork."""
+    return ThreadPoolExecutor(CORES, "jaxbayes")
+
+
+def power_of_two(limit: float, least: int, most: int) -> int:
     return 1 << (int(min(max(limit, least), most)).bit_length() - 1)
 
 
@@ -62,82 +92,112 @@ class Runner:
         self.device = device or jax.config.jax_default_device or jax.local_devices()[0]
         if isinstance(self.device, str):
             self.device = jax.local_devices(backend=self.device)[0]
+        self._on_host, self._cost = self.device.platform == "cpu", staged.cost
+        self.scale = 1 if self._on_host else _ACCELERATOR_SCALE
         kernel = staged.kernel
         # Tiles are sized from the shapes alone, so that new data compile nothing.
-        cost = 1 + kernel.cost
-        cost += sum(each * staged.capacities[i] for i, (_, each) in kernel.tables.items())
-        room = max(1, _TILE_ELEMENTS // kernel.widest)
-        boost = 1 if self.device.platform == "cpu" else 64
-        least = min(room, 32 if kernel.cost < _SMALL_NS else 8)
-        self._small = _power_of_two(boost * _SMALL_NS / cost, least, min(room, 512 * boost))
-        room *= min(boost, 8)
-        self._large = _power_of_two(
-            boost * _LARGE_NS / cost, min(room, 256), min(room, 16384 * boost)
+        cost = kernel.cost + sum(
+            each * staged.capacities[i] for i, (_, each) in kernel.tables.items()
         )
-        self._point_ns = staged.cost + _CALL_NS / self._small
-        self._executables: dict[tuple[int, ...], Any] = {}
+        self.room = max(1, _TILE_ELEMENTS * min(self.scale, 16) // kernel.widest)
+        """The most points that a tile may have."""
+        least = 32 if kernel.cost < _SMALL_NS else 8
+        small, large = (self.scale * work / (1 + cost) for work in (_SMALL_NS, _LARGE_NS))
+        self._small = power_of_two(small, least, min(self.room, 512 * self.scale))
+        self._large = power_of_two(large, 16 * least, min(self.room, 8192 * self.scale))
+        self._executables: dict[Any, Any] = {}
 
     @cached_property
-    def _arguments(self) -> list[Any]:
+    def arguments(self) -> list[Any]:
         """The data of a single problem. What is large, or bound for an accelerator, moves once."""
-        on_host = self.device.platform == "cpu"
-        return [
-            a if on_host and a.size < 4096 else jax.device_put(a, self.device)
-            for a in _padded(self.staged)
-        ]
+        with jax.enable_x64(True):
+            return [
+                a if self._on_host and a.size < 4096 else jax.device_put(a, self.device)
+                for a in _padded(self.staged)
+            ]
 
     def with_scalars(self, scalars: np.ndarray) -> "Runner":
         """The same kernel and arrays, which stay where they are, with other scalars."""
         other = Runner(replace(self.staged, scalars=scalars), self.device)
         if scalars.shape[1] == 1:
-            other._arguments = [scalars, *self._arguments[1:]]
+            other.arguments = [scalars, *self.arguments[1:]]
         return other
 
-    def _run(self, points: np.ndarray, arguments: list[Any]) -> Any:
-        if points.shape not in self._executables:
-            specs = tuple((a.shape, a.dtype) for a in (points, *arguments))
-            self._executables[points.shape] = _compile(
-                self.staged.kernel.output, specs, self.device
-            )
-        return self._executables[points.shape](points, *arguments)
+    def run(self, tile: Tile, *arguments: Any) -> Any:
+        """Start one tile, compiling it if need be. The results are still on the device."""
+        key = (tile, arguments[0].shape, arguments[1].shape)
+        with jax.enable_x64(True):
+            if key not in self._executables:
+                specs = tuple((a.shape, a.dtype) for a in arguments)
+                self._executables[key] = _compile(
+                    tile, self.staged.kernel.output, specs, self.device
+                )
+            return self._executables[key](*arguments)
 
-    def _tile(self, points: int) -> int:
-        large = points * self._point_ns > _REPAYS_NS and points >= self._large
-        return self._large if large else self._small
+    def each(
+        self, job: Callable[[Item], Result], items: Sequence[Item], points: int
+    ) -> Iterator[Result]:
+        """A job's results in order, for tiles of this many points, on every core if that pays."""
+        if len(items) < 2 or CORES == 1 or (self._on_host and points * self._cost < _THREAD_NS):
+            yield from map(job, items)
+            return
+        if not any(key[1][-1] * key[1][-2] == points for key in self._executables):
+            yield job(items[0])  # it compiles, which the others must not also start
+            items = items[1:]
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(_pool(os.getpid()).submit(job, item))
+            if len(pending) > 4 * CORES:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def _tile(self, points: int) -> tuple[Tile, int]:
+        slow = points * (self._cost + _CALL_NS / self._small) > _REPAYS_NS
+        if slow and points >= CORES * self._large > self._small:
+            return _large_tile, self._large
+        return _small_tile, self._small
 
     def __call__(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         """Map points ``(d, b, n)`` of the problems `which` to ``(b, n)``; for one, any shape."""
-        if not points[0].size:
-            return np.empty(points.shape[1:])
-        with jax.enable_x64(True):
-            if self.staged.scalars.shape[1] == 1:
-                return self._single(points.reshape(len(points), -1)).reshape(points.shape[1:])
-            return self._batch(points, np.arange(points.shape[1]) if which is None else which)
+        shape = points.shape[1:]
+        if 0 in shape:
+            return np.empty(shape)
+        if self.staged.scalars.shape[1] == 1:
+            return self._single(
+                points.reshape(len(points), -1 if len(points) else np.prod(shape, dtype=int))
+            ).reshape(shape)
+        return self._batch(points, np.arange(shape[0]) if which is None else which)
 
     def _single(self, points: np.ndarray) -> np.ndarray:
-        count = points.shape[1]
-        size = self._tile(count)
-        results = []
-        for start in range(0, count, size):
-            part = points[:, start : start + size]
-            tile = np.empty((len(points), 1, size))
-            tile[:, 0, : part.shape[1]], tile[:, 0, part.shape[1] :] = part, part[:, :1]
-            results.append(self._run(tile, self._arguments))
-        return np.concatenate([np.asarray(result)[0] for result in results])[:count]
+        d, count = points.shape
+        (tile, size), arguments, out = self._tile(count), self.arguments, np.empty(count)
+
+        def job(start: int) -> None:
+            part = points[:, None, start : start + size]
+            used = part.shape[2]
+            if used < size:
+                part, given = np.empty((d, 1, size)), part
+                part[..., :used], part[..., used:] = given, given[..., :1]
+            out[start : start + used] = np.asarray(self.run(tile, part, *arguments))[0, :used]
+
+        deque(self.each(job, range(0, count, size), size), 0)
+        return out
 
     def _batch(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """Cut each problem's points into lines, and send each line with its problem's data."""
         d, problems, count = points.shape
-        size = self._tile(problems * count)
-        line = min(size, _LINE)
-        each = -(-count // line)
-        lines = np.pad(points, ((0, 0), (0, 0), (0, each * line - count)), "edge").reshape(
-            d, -1, line
-        )
-        owners, step = np.repeat(which, each), size // line
+        tile, size = self._tile(problems * count)
+        line = min(size, _LINE * (4 if tile is _large_tile and count >= 12 * _LINE else 1))
+        each, step = -(-count // line), size // line
+        lines = np.pad(points, ((0, 0), (0, 0), (0, each * line - count)), "edge")
+        lines, owners = lines.reshape(d, problems * each, line), np.repeat(which, each)
         out = np.empty((len(owners), line))
-        for start in range(0, len(owners), step):
+
+        def job(start: int) -> None:
             chosen = np.minimum(np.arange(start, start + step), len(owners) - 1)
-            result = self._run(lines[:, chosen], _padded(self.staged.select(owners[chosen])))
+            result = self.run(tile, lines[:, chosen], *_padded(self.staged.select(owners[chosen])))
             out[start : start + step] = np.asarray(result)[: len(owners) - start]
+
+        deque(self.each(job, range(0, len(owners), step), size), 0)
         return out.reshape(problems, -1)[:, :count]

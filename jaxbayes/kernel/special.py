@@ -5,7 +5,7 @@ here run several times faster, to within a few units in the last place.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from scipy import special
 
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_FROM = 100.0
 """From here three terms of Stirling's series are exact to rounding."""
 
@@ -118,3 +119,50 @@ def betaln(xp: Any, lgamma: Any, a: Any, b: Any) -> Any:
     """The log of the beta function, for NumPy or JAX."""
     small, large = xp.minimum(a, b), xp.maximum(a, b)
     return lgamma(small) - log_rising(xp, lgamma, large, small)
+
+
+def _softplus_tail(z: Array) -> Array:
+    return log1p_unit(lax.exp(lax.neg(lax.abs(z))))
+
+
+def _logaddexp(a: Array, b: Array) -> Array:
+    top = lax.max(a, b)
+    return where(lax.is_finite(top), lax.add(top, _softplus_tail(lax.sub(a, b))), top)
+
+
+def _log1mexp(z: Array) -> Array:
+    return _log_of_sum(lax.neg(lax.expm1(z)), lax.neg(lax.exp(z)))
+
+
+def _log_rising(a: Array, k: Array) -> Array:
+    """Step a up by 8, from where Stirling's series is exact to rounding."""
+
+    def correction(x: Array) -> Array:
+        r = lax.div(1.0, x)
+        return lax.mul(r, _horner(_STIRLING, lax.mul(r, r)))
+
+    ratio: Any = 1.0
+    for i in range(8):
+        ratio = lax.mul(ratio, lax.add(lax.div(k, lax.add(a, float(i))), 1.0))
+    a = lax.add(a, 8.0)
+    b = lax.add(a, k)
+    series = (a - 0.5) * log1p(lax.div(k, a)) + k * (log(b) - 1.0) + (correction(b) - correction(a))
+    return series - log(ratio)
+
+
+def _max(a: Any, b: Any) -> Array:
+    """Against a constant this is one instruction, where lax.max tests both sides for NaN."""
+    return where(lax.lt(a, b), b, a) if isinstance(b, float) else lax.max(a, b)
+
+
+VECTORISED: dict[str, Callable[..., Array]] = {
+    "log": log,
+    "log1p": log1p,
+    "softplus_tail": _softplus_tail,
+    "softplus": lambda z: lax.add(_max(z, 0.0), _softplus_tail(z)),
+    "logaddexp": _logaddexp,
+    "log1mexp": _log1mexp,
+    "log_rising": _log_rising,
+    "max": _max,
+}
+"""Forms that are quicker to run than those in `ops`, and slower to compile."""

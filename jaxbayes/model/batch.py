@@ -1,6 +1,6 @@
 """Staged problems as a `Density`: all that a grid needs, and nothing of the model."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from jaxbayes.density import Axis, Density
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.kernel.dispatch import Runner
+from jaxbayes.kernel.product import product_sums
 from jaxbayes.kernel.program import Staged, join
 
 _EPSILON = np.finfo(float).eps
@@ -66,6 +67,12 @@ class Batch:
 
     def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         return self.runner(np.asarray(points, float), which)
+
+    def product_sums(
+        self, axes: Sequence[np.ndarray], tick: Callable[[int], object] | None = None
+    ) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+        """Sums of the density of a single problem over the product of these nodes."""
+        return product_sums(self.runner, axes, tick)
 
     def values(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         points, staged = np.asarray(points, float), self._values

@@ -175,6 +175,11 @@ class Target(Batch):
     @cached_property
     def row_log_likelihood(self) -> Function:
         """Maps points ``(d, ...)`` to ``(rows, ...)``, with -inf where a row is impossible."""
+        return self._function(self.row_node)
+
+    @cached_property
+    def row_node(self) -> Node:
+        """The graph of `row_log_likelihood`."""
         parts = [const(np.zeros(0))]
         for term in self._likelihood:
             possible = combine("and", self.plan.conditions(term).values(), const(True))
@@ -183,7 +188,7 @@ class Target(Batch):
             )
             x, kept = shapes.reshape(x, (x.size,)), self.rows[term.name]
             parts.append(x if len(kept) == x.size else shapes.take(x, const(kept)))
-        return self._function(shapes.concatenate(parts, 0))
+        return shapes.concatenate(parts, 0)
 
     # Changed targets.
 
@@ -196,9 +201,13 @@ class Target(Batch):
         powers = (self.powers[0] * prior, self.powers[1] * likelihood, self.powers[2] * jacobian)
         return replace(self, powers=powers, _density=self._density.with_knobs((*powers, 0)))
 
-    def in_model_units(self) -> "Target":
-        """With the scalars themselves as axes: no Jacobian, and zero density outside a support."""
-        return self._changed({}, model_units=True)
+    def in_model_units(self, wanted: bool = True) -> "Target":
+        """With the scalars themselves as axes: no Jacobian, and zero density outside a support.
+
+        With False, back in free coordinates.
+        """
+        same = self.plan.options.model_units == wanted
+        return self if same else self._changed({}, model_units=wanted)
 
     def conditioned(self, /, **values: Any) -> "Target":
         """With parameters or elements held at values. One more leading axis makes a batch."""
