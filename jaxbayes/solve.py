@@ -16,10 +16,16 @@ from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.place import place
 from jaxbayes.grid.rule import Grid
 from jaxbayes.grid.search import search
+from jaxbayes.grid.sobol.grid import place as scatter
+from jaxbayes.grid.tree import first_size
 from jaxbayes.grid.views import Counted
 from jaxbayes.model.target import Target
 
-AIM = 1e-6
+AIM, MANY_AIM = 1e-6, 1e-3
+"""The default aims for up to FEW free dimensions, and for more."""
+FEW = 3
+SMALL_PRODUCT = 3e5
+"""The nodes of a first nested rule that is worth laying on more than FEW axes, at MANY_AIM."""
 WORST_USABLE = 1e-2
 """A default fit that misses its aim is returned, with its error, if that is no more than this."""
 MOST_PARAMETERS = 12
@@ -55,7 +61,12 @@ def solve_each(
         for problem in np.flatnonzero(best.height < FLOOR)
     }
     possible = np.flatnonzero(best.height >= FLOOR)
-    for problem, grid in place(density, found, possible, tol or AIM, PATIENCE if tol else 1.0):
+    few = len(target.axes) <= FEW
+    aim = tol or (AIM if few else MANY_AIM)
+    # A product rule costs little more for each further digit, so a tight aim favours it.
+    product = few or first_size(target.axes) <= SMALL_PRODUCT * min(MANY_AIM / aim, 50)
+    rule = place if product else scatter
+    for problem, grid in rule(density, found, possible, aim, PATIENCE if tol else 1.0):
         results[problem] = _accept(target, grid, tol)
     return [results[problem] for problem in range(target.count)]
 

@@ -55,7 +55,7 @@ def _around(point: np.ndarray, offsets: np.ndarray, density: Density) -> np.ndar
     return admit(density.axes, (point[:, :, None] + offsets).transpose(1, 0, 2))
 
 
-def newton(density: Density, starts: Peaks) -> Peaks:
+def newton(density: Density, starts: Peaks, steps: int = NEWTON_STEPS) -> Peaks:
     """Newton's method with a line search. What it cannot finish comes back as not smooth."""
     which, point, frame = starts.which, starts.point, starts.frame * STENCIL_DROP**0.5
     d = point.shape[1]
@@ -64,7 +64,7 @@ def newton(density: Density, starts: Peaks) -> Peaks:
     # The latest summit of each problem, and the map to distances from it.
     summit, metric = np.full((density.count, d), np.nan), np.zeros((density.count, d, d))
     done = []
-    for step in range(NEWTON_STEPS):
+    for step in range(steps):
         values = density.log_density(_around(point, frame @ offsets, density), which)
         height = values[:, 0]
         whole = values.min(axis=1) > FLOOR
@@ -91,7 +91,7 @@ def newton(density: Density, starts: Peaks) -> Peaks:
 
         smooth = fitted & (gain < np.where(rose, 0.05, 0.5))
         setbacks += ~(rose & whole)
-        stop = smooth | (setbacks >= SETBACKS) | (height < FLOOR) | (step == NEWTON_STEPS - 1)
+        stop = smooth | (setbacks >= SETBACKS) | (height < FLOOR) | (step == steps - 1)
         if stop.any():
             ended = Peaks(which, point, frame / np.sqrt(drop)[:, :, None], height, smooth)
             done.append(ended.take(stop))

@@ -14,7 +14,7 @@ from jaxbayes.grid.peaks import EPS, bounds, leading
 
 STEEP = 3.0
 """A local maximum that stands this many nats above a neighbouring node is not yet resolved."""
-WITHIN_REACH = 25.0
+WITHIN_REACH = 18.0
 """Nats below the best of its line at which a peak or an edge is left alone."""
 HOPELESS = 2000.0
 """Nats below the summit at which a line only has to point the way."""
@@ -42,6 +42,8 @@ def unresolved_peaks(
     drop = np.zeros_like(logs)
     drop[:, 1:] = gap
     drop[:, :-1] = np.maximum(drop[:, :-1], gap)
+    if logs.shape[1] > 2:  # an end has one neighbour, which may be level with it across a peak
+        drop[:, [0, -1]] = drop[:, [1, -2]]
 
     crest = logs > -np.inf
     crest[:, 1:] &= step > 0
@@ -55,7 +57,8 @@ def unresolved_peaks(
     crest[:, 0] &= panels.side >= 0
     crest[:, -1] &= panels.side <= 0
 
-    hope = logs + drop
+    # A parabola gains a fraction of the drop. Under a great drop, the shape could be anything.
+    hope = logs + drop * np.clip(drop / 40, 0.5, 3)
     steep = drop > np.maximum(STEEP, slack * (summit - logs - HOPELESS))
     wanted = crest & steep & (hope > best - WITHIN_REACH)
     node = np.where(wanted, hope, -np.inf).argmax(axis=1)

@@ -7,15 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbayes.density import Axis
+from jaxbayes.density import Axis, Density
+from jaxbayes.grid.climb import newton
+from jaxbayes.grid.lines import ragged
 from jaxbayes.grid.panels import NODES, Panels, split
-from jaxbayes.grid.peaks import bounds, triangular
+from jaxbayes.grid.peaks import Peaks, bounds, spread, triangular
 from jaxbayes.grid.search import Found
+from jaxbayes.grid.views import Sections
 
 MARKS = np.array([-8.5, -2.2, 2.2, 8.5])
 """Panel boundaries around a peak, in sds. Three panels resolve a Gaussian to eight digits."""
 ENUMERATED = 600
 """An integer axis with no more values than this is summed in full."""
+POLISHING_STEPS = 8
 NEARBY = 12.0
 """How many sds a peak may lie from a line and still guide it."""
 
@@ -23,19 +27,21 @@ NEARBY = 12.0
 class Guide:
     """The conditional Gaussians of the peaks of a problem, in one order of nesting."""
 
-    def __init__(self, axes: Sequence[Axis], found: Found, order: Sequence[int]) -> None:
+    def __init__(self, density: Density, found: Found, order: Sequence[int]) -> None:
         peaks = found.peaks
-        self.soft = ~peaks.smooth if (~peaks.smooth).sum() > 2 else np.zeros_like(peaks.smooth)
-        # Every line passes all the peaks, so that it sees each branch of a ridge that folds back.
-        passed = peaks.point if len(peaks.point) > 1 else peaks.point[:0]
-        low, high = found.reach[0]
-        low = np.minimum(low, passed.min(axis=0, initial=np.inf))
-        self.reach = np.array([low, np.maximum(high, passed.max(axis=0, initial=-np.inf))])[
-            :, order
-        ]
-        self.axes = [axes[each] for each in order]
+        self.density, self.order = density, order
+        self.axes = [density.axes[each] for each in order]
         self.mean = peaks.point[:, order]
         self.lower = triangular(peaks.frame[:, order])
+        self.soft = ~peaks.smooth if (~peaks.smooth).sum() > 2 else np.zeros_like(peaks.smooth)
+        # Every line passes all the peaks, so that it sees each branch of a ridge that folds back.
+        passed = self.mean if len(self.mean) > 1 else self.mean[:0]
+        low, high = found.reach[0][:, order]
+        self.reach = np.array([np.vstack([low, passed]).min(0), np.vstack([high, passed]).max(0)])
+        self.climbs = [
+            level > 0 and all(axis.kind != "integer" for axis in self.axes[level:])
+            for level in range(len(order))
+        ]
 
     def panels(self, outer: np.ndarray) -> Panels:
         """Panels for the lines at ``outer`` coordinates (level, lines)."""
@@ -45,11 +51,18 @@ class Guide:
         if axis.kind == "integer" and high - low < ENUMERATED:
             whole = Panels(np.arange(count), *np.tile([[low], [high + 1], [0], [1], [0]], count))
             return split(axis, whole, np.tile(np.arange(low, high + 1, NODES), (count, 1)))
-        mean, sd = self._conditionals(outer)
-        return _between_marks(axis, np.clip(mean, low, high), sd, self.reach[:, level])
+        guesses = self._guesses(outer)
+        if self.climbs[level]:
+            self._polish(outer, guesses)
+        line, sd = guesses.which, spread(guesses.frame)[:, 0]
+        rank = ragged(np.bincount(line))[1]
+        means, sds = np.full((2, count, rank.max() + 1), np.nan)
+        means[line, rank] = centre = guesses.point[:, 0].clip(low, high)
+        sds[line, rank] = np.clip(sd, 1e-14 * np.abs(centre) + 1e-150, 1e148)
+        return _between_marks(axis, means, sds, self.reach[:, level])
 
-    def _conditionals(self, outer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Means and sds (lines, peaks). The mean is NaN where the peak is too far off to guide."""
+    def _guesses(self, outer: np.ndarray) -> Peaks:
+        """For each line, the conditionals over the remaining axes of the peaks near it."""
         level, count = outer.shape
         z = np.empty((level, count, len(self.mean)))
         for k in range(level):
@@ -57,26 +70,44 @@ class Guide:
             z[k] = (outer[k, :, None] - self.mean[:, k] - shift) / self.lower[:, k, k]
         z = np.nan_to_num(z).clip(-1e150, 1e150)
         distance = np.abs(z).max(axis=0, initial=0)
-        widening = np.maximum(1, distance / 6)
-        if self.axes[level].kind == "log":  # a straight ridge does not carry a log far
-            z, widening = z.clip(-NEARBY, NEARBY), np.minimum(widening, 4)
-        mean = self.mean[:, level] + np.einsum("jlp,pj->lp", z, self.lower[:, level, :level])
-        sd = np.clip(self.lower[:, level, level] * widening, 1e-14 * np.abs(mean) + 1e-150, 1e148)
+        means, widening = [], []
+        for k, axis in enumerate(self.axes[level:], level):
+            most = NEARBY if axis.kind == "log" else np.inf  # no straight ridge carries a log far
+            slope = self.lower[:, k, :level]
+            means.append(self.mean[:, k] + np.einsum("jlp,pj->lp", z.clip(-most, most), slope))
+            widening.append(np.clip(distance, 6, 2 * most) / 6)
         near = distance <= np.maximum(distance.min(axis=1, keepdims=True), NEARBY)
-        if self.soft.any():
-            # Rough peaks are mostly points on one ridge. The nearest on each branch is enough.
-            rows, left = np.arange(count), self.soft & (near | (level == 0))
-            apart = np.ptp(self.mean[:, level]) / 4 if level else 0
-            near &= ~self.soft
-            for _ in range(3 if level else len(self.soft)):
-                pick = np.where(left, distance, np.inf).argmin(axis=1)
-                near[rows, pick] |= left[rows, pick]
-                gap = np.abs(mean - mean[rows, pick, None])
-                left &= gap > np.maximum(apart, 3 * np.minimum(sd, sd[rows, pick, None]))
-                left[rows, pick] = False
-        keep = np.argsort(~near, axis=1, kind="stable")[:, : near.sum(axis=1).max()]
-        mean = np.where(near, mean, np.nan)
-        return np.take_along_axis(mean, keep, axis=1), np.take_along_axis(sd, keep, axis=1)
+        if level and self.soft.any():
+            self._one_a_branch(
+                near, distance, means[0], self.lower[:, level, level] * widening[0], level
+            )
+        line, peak = np.nonzero(near)
+        frame = self.lower[peak, level:, level:] * np.array(widening)[:, line, peak].T[:, :, None]
+        unknown = np.full(len(line), -np.inf), np.zeros(len(line), bool)
+        return Peaks(line, np.array(means)[:, line, peak].T, frame, *unknown)
+
+    def _one_a_branch(
+        self, near: np.ndarray, distance: np.ndarray, mean: np.ndarray, sd: np.ndarray, level: int
+    ) -> None:
+        """Rough peaks are mostly points on a ridge. Leave ``near`` only the nearest on each branch."""
+        rows, left = np.arange(len(near)), near & self.soft
+        near &= ~self.soft
+        doubt = 3 * sd + spread(self.lower)[:, level] * (1 + distance) / 2
+        while left.any():
+            pick = np.where(left, distance, np.inf).argmin(axis=1)
+            near[rows, pick] |= left[rows, pick]
+            same = np.abs(mean - mean[rows, pick, None]) <= doubt + doubt[rows, pick, None]
+            left &= ~same | (sd < sd[rows, pick, None] / 30)
+            left[rows, pick] = False
+
+    def _polish(self, outer: np.ndarray, guesses: Peaks) -> None:
+        """Move guesses onto the true peaks of their lines, which costs far less than bad panels."""
+        sections = Sections(self.density, self.order, outer[:, guesses.which])
+        peaks = newton(sections, guesses._replace(which=np.arange(sections.count)), POLISHING_STEPS)
+        good = peaks.take(peaks.smooth)
+        guesses.point[good.which], guesses.frame[good.which] = good.point, good.frame
+        if sections.count >= 3 * NODES and len(good.which) < sections.count / 5:
+            self.climbs[len(outer)] = False
 
 
 def _between_marks(axis: Axis, mean: np.ndarray, sd: np.ndarray, reach: np.ndarray) -> Panels:
@@ -104,8 +135,22 @@ def _between_marks(axis: Axis, mean: np.ndarray, sd: np.ndarray, reach: np.ndarr
         marks = np.minimum(start + NODES * np.ceil((marks - marks[:, :1]) / NODES), high)
     line, piece = np.nonzero(marks[:, 1:] > marks[:, :-1])
     left, right = marks[line, piece], marks[line, piece + 1]
-    middle = (left + right)[:, None] / 2
-    peak = np.nan_to_num(np.hypot(middle - mean[line], 2 * sd[line]), nan=np.inf).argmin(axis=1)
+
+    def nearest(line: np.ndarray, u: np.ndarray) -> np.ndarray:
+        away = np.hypot(u[:, None] - mean[line], 2 * sd[line])
+        return np.nan_to_num(away, nan=np.inf).argmin(axis=1)
+
+    if mean.shape[1] > 1 and axis.kind != "integer":
+        # The long way from one peak to the next is shared between them.
+        ends = nearest(line, left), nearest(line, right)
+        shared = (ends[0] != ends[1]) & (
+            right - left > 30 * np.minimum(*(sd[line, e] for e in ends))
+        )
+        owner, half = ragged(1 + shared)
+        middle = np.where(shared, (left + right) / 2, right)[owner]
+        line = line[owner]
+        left, right = np.where(half, middle, left[owner]), np.where(half, right[owner], middle)
+    peak = nearest(line, (left + right) / 2)
     side = np.zeros(len(line))
     side[(right == marks[line, -1]) & (right <= axis.high)] = 1
     side[(left == marks[line, 0]) & (left > axis.low)] = -1

@@ -19,11 +19,13 @@ from jaxbayes.grid.guide import Guide
 from jaxbayes.grid.lines import Lines, points_of
 from jaxbayes.grid.panels import Panels
 from jaxbayes.grid.search import Found
+from jaxbayes.grid.views import Counted
 
 SETTLED = 0.03
 """The relative error of a panel, and a hundred times that of a tail, in a line that is settled."""
-TRUST = 40.0
-"""The credit for fast convergence. The outermost line gets little: it is also interpolated."""
+TRUST = (3.0, 40.0, 150.0)
+"""The credit for fast convergence, by level. The outermost line gets little, as it is interpolated
+too. Further in there are so many panels that the few which are misjudged cancel."""
 PANELS_AT_ONCE = 1024
 ROUNDS = 80
 LEVEL_RATIO = 40.0
@@ -55,19 +57,19 @@ class Builder:
         noise: float,
         budget: float,
     ) -> None:
-        self.density, self.order, self.columns = density, list(order), columns
+        self.density = Counted(density, self._spend)
+        self.order, self.columns = list(order), columns
         self.noise, self.budget = noise, budget
         self.axes = [density.axes[each] for each in order]
-        self.guide = Guide(density.axes, found, order)
+        self.guide = Guide(self.density, found, order)
         self.breaks = [np.unique(density.breaks(each)) for each in order]
         self.summit = float(found.peaks.height[0])
         self.evaluations = 0
 
-    def _log_density(self, points: np.ndarray) -> np.ndarray:
-        self.evaluations += points[0].size
+    def _spend(self, evaluations: int) -> None:
+        self.evaluations += evaluations
         if self.evaluations > self.budget:
             raise OutOfBudget
-        return self.density.log_density(points)
 
     def grow(self, outer: np.ndarray, demand: Demand | None = None) -> Lines:
         """New lines at these outer coordinates."""
@@ -104,7 +106,7 @@ class Builder:
             some = panels.take(slice(start, start + PANELS_AT_ONCE))
             u, slope = rule.nodes(self.axes[level], some)
             points = points_of(self.order, outer[:, some.line], u)
-            logs = self._log_density(points)
+            logs = self.density.log_density(points)
             parts.append((logs.T, *self._sum(level, some, logs, u, slope, self.columns(points))))
         logs, *sums = (np.concatenate(each, axis=-1) for each in zip(*parts))
         top, totals, errors, beyond = sums
@@ -129,7 +131,7 @@ class Builder:
         """The unit, sums, errors and unexplored tails of panels. Overwrites ``columns``."""
         top, weights = _relative(logs, slope)
         integrand = np.multiply(columns, weights, out=columns)
-        trust = TRUST if level else 3.0
+        trust = TRUST[min(level, 2)]
         sums, errors = rule.integrate(self.axes[level], panels, integrand, trust)
         beyond = np.zeros_like(sums)
         ends = np.flatnonzero(panels.side)
@@ -251,7 +253,7 @@ class Builder:
         if len(rows) and not lines.inner and axis.kind != "integer":
             fixed = outer[:, rows]
             inside = outside = cuts.bisect(
-                lambda at: self._log_density(points_of(self.order, fixed, at)) > FLOOR,
+                lambda at: self.density.log_density(points_of(self.order, fixed, at)) > FLOOR,
                 inside,
                 outside,
             )

@@ -230,6 +230,12 @@ def _thorough(density: Density, peaks: Peaks) -> Peaks:
 
 def _pooled(density: Density, peaks: Peaks) -> Peaks:
     """Merge rough peaks that see each other across level ground, as the corners of a plateau do."""
+    d = len(density.axes)
+    around = peaks.point[:, :, None] + peaks.frame @ np.hstack([np.eye(d), -np.eye(d)])
+    sides = density.log_density(admit(density.axes, around.transpose(1, 0, 2)), peaks.which)
+    # A point on a curved ridge looks like a peak from close by, but is far steeper an sd away.
+    gentle = sides.reshape(-1, 2, d).max(axis=1).min(axis=1) > peaks.height - 3
+    peaks = peaks._replace(smooth=peaks.smooth & gentle)
     kept, rest = [peaks.take(peaks.smooth)], peaks.take(~peaks.smooth)
     while len(rest.which) > 1:
         first = rest.take(slice(1))

@@ -1,6 +1,6 @@
 """Densities made from others: one problem of a batch, a part of a posterior, a counted one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -65,6 +65,23 @@ class Member(View):
 
 def member(density: Density, problem: int) -> Density:
     return density if density.count == 1 else Member(density, problem)
+
+
+class Sections(View):
+    """One problem for each column of ``fixed``, which holds the first axes of ``order`` still."""
+
+    def __init__(self, base: Density, order: Sequence[int], fixed: np.ndarray) -> None:
+        super().__init__(base)
+        self.held, self.free = list(order[: len(fixed)]), list(order[len(fixed) :])
+        self.axes = tuple(base.axes[each] for each in self.free)
+        self.fixed, self.count = fixed, fixed.shape[1]
+
+    def _call(
+        self, method: Callable[..., np.ndarray], points: np.ndarray, which: np.ndarray | None
+    ) -> np.ndarray:
+        whole = np.empty((len(self.base.axes), *points.shape[1:]))
+        whole[self.held], whole[self.free] = self.fixed[:, which, None], points
+        return method(whole)
 
 
 class Restricted(View):
