@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxbayes.density import FLOOR, Axis
-from jaxbayes.grid.panels import NODES, Panels
+from jaxbayes.grid.panels import ABOVE, BELOW, NODES, Panels
 from jaxbayes.grid.peaks import EPS, bounds, leading
 
 STEEP = 3.0
@@ -54,8 +54,8 @@ def unresolved_peaks(
     blur = 1 + 1e-6 * np.abs(left)
     crest[1:, 0] &= ~(joined & (logs[:-1, -2] > left) & (left > right - blur))
     crest[:-1, -1] &= ~(joined & (logs[1:, 1] > right) & (right > left - blur))
-    crest[:, 0] &= panels.side >= 0
-    crest[:, -1] &= panels.side <= 0
+    crest[:, 0] &= (panels.side & BELOW) == 0
+    crest[:, -1] &= (panels.side & ABOVE) == 0
 
     # A parabola gains a fraction of the drop. Under a great drop, the shape could be anything.
     hope = logs + drop * np.clip(drop / 40, 0.5, 3)
@@ -141,21 +141,22 @@ def at_breaks(panels: Panels, breaks: np.ndarray) -> tuple[np.ndarray, np.ndarra
 def continuation(axis: Axis, panels: Panels) -> Panels:
     """The next panel beyond each open end, empty where the end is at the limit of its axis."""
     (low,), (high,) = bounds([axis])
-    up = panels.side > 0
+    up = panels.side == ABOVE
+    way = np.where(up, 1, -1)
     end = np.where(up, panels.high, panels.low)
     centre, scale = panels.centre, panels.scale
     if axis.kind == "integer":
         far, high = (
-            end + panels.side * 4 * NODES * np.ceil((panels.high - panels.low) / NODES),
+            end + way * 4 * NODES * np.ceil((panels.high - panels.low) / NODES),
             high + 1,
         )
     else:
         # A map that is nearly straight here belongs to a splinter, and says nothing of the tail.
-        t = np.arcsinh((end - centre) / scale) * panels.side
-        centre = np.where(t < 1, end - panels.side * scale, centre)
+        t = np.arcsinh((end - centre) / scale) * way
+        centre = np.where(t < 1, end - way * scale, centre)
         t = np.maximum(t, 1.0)
         stride = np.minimum(np.maximum(0.7 * t, 1.5), 2.0 if axis.kind == "log" else 100.0)
-        far = centre + panels.side * scale * np.sinh(t + stride)
+        far = centre + way * scale * np.sinh(t + stride)
     far = np.clip(far, low, high)
     side = panels.side * np.where(up, far <= axis.high, far > axis.low)
     return Panels(panels.line, np.minimum(end, far), np.maximum(end, far), centre, scale, side)

@@ -10,13 +10,16 @@ import numpy as np
 from jaxbayes.density import Axis, Density
 from jaxbayes.grid.climb import newton
 from jaxbayes.grid.lines import ragged
-from jaxbayes.grid.panels import NODES, Panels, split
+from jaxbayes.grid.panels import ABOVE, BELOW, NODES, Panels, split
 from jaxbayes.grid.peaks import Peaks, bounds, spread, triangular
 from jaxbayes.grid.search import Found
 from jaxbayes.grid.views import Sections
 
 MARKS = np.array([-8.5, -2.2, 2.2, 8.5])
 """Panel boundaries around a peak, in sds. Three panels resolve a Gaussian to eight digits."""
+SLIGHT_MARKS = np.array([-5.5, 5.5, 5.5, 5.5])
+SLIGHT = 10.0
+"""One panel serves a peak with this many nats less mass than the heaviest on any line so far."""
 ENUMERATED = 600
 """An integer axis with no more values than this is summed in full."""
 POLISHING_STEPS = 8
@@ -38,6 +41,7 @@ class Guide:
         passed = self.mean if len(self.mean) > 1 else self.mean[:0]
         low, high = found.reach[0][:, order]
         self.reach = np.array([np.vstack([low, passed]).min(0), np.vstack([high, passed]).max(0)])
+        self.heaviest = np.full(len(order), -np.inf)
         self.climbs = [
             level > 0 and all(axis.kind != "integer" for axis in self.axes[level:])
             for level in range(len(order))
@@ -49,17 +53,22 @@ class Guide:
         axis = self.axes[level]
         (low,), (high,) = bounds([axis])
         if axis.kind == "integer" and high - low < ENUMERATED:
-            whole = Panels(np.arange(count), *np.tile([[low], [high + 1], [0], [1], [0]], count))
+            whole = Panels(
+                np.arange(count),
+                *np.tile([[low], [high + 1], [0], [1]], count),
+                np.zeros(count, int),
+            )
             return split(axis, whole, np.tile(np.arange(low, high + 1, NODES), (count, 1)))
         guesses = self._guesses(outer)
-        if self.climbs[level]:
-            self._polish(outer, guesses)
+        slight = self._polish(outer, guesses) if self.climbs[level] else guesses.smooth
         line, sd = guesses.which, spread(guesses.frame)[:, 0]
         rank = ragged(np.bincount(line))[1]
         means, sds = np.full((2, count, rank.max() + 1), np.nan)
         means[line, rank] = centre = guesses.point[:, 0].clip(low, high)
         sds[line, rank] = np.clip(sd, 1e-14 * np.abs(centre) + 1e-150, 1e148)
-        return _between_marks(axis, means, sds, self.reach[:, level])
+        marks = np.tile(MARKS, (*means.shape, 1))
+        marks[line[slight], rank[slight]] = SLIGHT_MARKS
+        return _between_marks(axis, means, sds, marks, self.reach[:, level])
 
     def _guesses(self, outer: np.ndarray) -> Peaks:
         """For each line, the conditionals over the remaining axes of the peaks near it."""
@@ -100,23 +109,32 @@ class Guide:
             left &= ~same | (sd < sd[rows, pick, None] / 30)
             left[rows, pick] = False
 
-    def _polish(self, outer: np.ndarray, guesses: Peaks) -> None:
-        """Move guesses onto the true peaks of their lines, which costs far less than bad panels."""
+    def _polish(self, outer: np.ndarray, guesses: Peaks) -> np.ndarray:
+        """Move guesses onto the true peaks of their lines, and say which of those are slight.
+
+        Climbing costs far less than panels in the wrong place, but is given up where it fails.
+        """
         sections = Sections(self.density, self.order, outer[:, guesses.which])
         peaks = newton(sections, guesses._replace(which=np.arange(sections.count)), POLISHING_STEPS)
         good = peaks.take(peaks.smooth)
         guesses.point[good.which], guesses.frame[good.which] = good.point, good.frame
         if sections.count >= 3 * NODES and len(good.which) < sections.count / 5:
             self.climbs[len(outer)] = False
+        mass = np.full(sections.count, np.nan)
+        mass[good.which] = good.log_mass()
+        self.heaviest[len(outer)] = np.fmax.reduce(mass, initial=self.heaviest[len(outer)])
+        return mass < self.heaviest[len(outer)] - SLIGHT
 
 
-def _between_marks(axis: Axis, mean: np.ndarray, sd: np.ndarray, reach: np.ndarray) -> Panels:
+def _between_marks(
+    axis: Axis, mean: np.ndarray, sd: np.ndarray, marks: np.ndarray, reach: np.ndarray
+) -> Panels:
     """Merge the marks of each line's peaks, and map each panel around the peak that suits it."""
     (low,), (high,) = bounds([axis])
     count = len(mean)
     if axis.kind == "integer":
         sd, high = np.maximum(sd, NODES / 4.4), high + 1
-    marks = (mean[:, :, None] + sd[:, :, None] * MARKS).reshape(count, -1).clip(low, high)
+    marks = (mean[:, :, None] + sd[:, :, None] * marks).reshape(count, -1).clip(low, high)
     if mean.shape[1] > 1:
         order = np.argsort(marks, axis=1)
         marks = np.take_along_axis(marks, order, axis=1)
@@ -151,7 +169,6 @@ def _between_marks(axis: Axis, mean: np.ndarray, sd: np.ndarray, reach: np.ndarr
         line = line[owner]
         left, right = np.where(half, middle, left[owner]), np.where(half, right[owner], middle)
     peak = nearest(line, (left + right) / 2)
-    side = np.zeros(len(line))
-    side[(right == marks[line, -1]) & (right <= axis.high)] = 1
-    side[(left == marks[line, 0]) & (left > axis.low)] = -1
+    side = BELOW * ((left == marks[line, 0]) & (left > axis.low))
+    side += ABOVE * ((right == marks[line, -1]) & (right <= axis.high))
     return Panels(line, left, right, mean[line, peak], 2 * sd[line, peak], side)

@@ -20,7 +20,7 @@ STRETCH = 3.0
 """Steps are even within about this many sds of the centre, and grow exponentially beyond."""
 FURTHEST = 30.0
 """In stretched units, where a tail is too heavy for a lattice: about 30,000 sds."""
-MOST_NODES = {1: 2_000, 2: 100_000, 3: 2_500_000, 4: 6_000_000}
+MOST_NODES = {1: 2_000, 2: 100_000, 3: 800_000, 4: 6_000_000}
 NODES_AT_ONCE = 2**17
 """Problems are taken in groups of about this many nodes, which stay in the processor's cache."""
 ATTEMPTS = 6

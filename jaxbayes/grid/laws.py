@@ -9,7 +9,7 @@ from jaxbayes.density import Axis
 from jaxbayes.grid import panels as rule
 from jaxbayes.grid.lines import Lines
 from jaxbayes.grid.roots import roots
-from jaxbayes.grid.rule import Estimate
+from jaxbayes.grid.rule import Estimate, Law
 from jaxbayes.grid.strands import Crossings
 
 Moments = Callable[[], tuple[float, float, float]]
@@ -42,6 +42,38 @@ class _Base:
 
     def sf(self, x: np.ndarray) -> np.ndarray:
         return 1 - self.cdf(x)
+
+
+class DeferredLaw(_Base):
+    """A continuous law that is built only when more than its moments are wanted."""
+
+    def __init__(self, build: Callable[[], Law], moments: Moments) -> None:
+        super().__init__(moments, 0.0)
+        self._build = build
+
+    @cached_property
+    def _law(self) -> Law:
+        with np.errstate(all="ignore"):
+            return self._build()
+
+    @property
+    def error(self) -> float:
+        return self._law.error
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return self._law.density(x)
+
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        return self._law.cdf(x)
+
+    def sf(self, x: np.ndarray) -> np.ndarray:
+        return self._law.sf(x)
+
+    def ppf(self, q: np.ndarray) -> np.ndarray:
+        return self._law.ppf(q)
+
+    def outline(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._law.outline()
 
 
 class CrossingLaw(_Base):
@@ -186,7 +218,7 @@ class IntegerLaw(_Base):
         level = np.clip(q - 1e-12, 1e-300, None)
         panel = self.held[np.searchsorted(self.before[self.held][1:], np.where(q < 1, level, 2))]
         found = first_integer(self.cdf, level, self.panels.low[panel], self.panels.high[panel] - 1)
-        endless = (q >= 1) & (self.panels.side[-1] > 0) & (self.terms[-1, -1] > 0)
+        endless = (q >= 1) & (self.panels.side[-1] & rule.ABOVE > 0) & (self.terms[-1, -1] > 0)
         return np.where(endless, self.axis.high, found)
 
     def outline(self) -> tuple[np.ndarray, np.ndarray]:

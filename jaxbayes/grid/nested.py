@@ -17,7 +17,7 @@ from jaxbayes.grid import cuts
 from jaxbayes.grid import panels as rule
 from jaxbayes.grid.guide import Guide
 from jaxbayes.grid.lines import Lines, points_of
-from jaxbayes.grid.panels import Panels
+from jaxbayes.grid.panels import ABOVE, BELOW, Panels
 from jaxbayes.grid.search import Found
 from jaxbayes.grid.views import Counted
 
@@ -134,15 +134,12 @@ class Builder:
         trust = TRUST[min(level, 2)]
         sums, errors = rule.integrate(self.axes[level], panels, integrand, trust)
         beyond = np.zeros_like(sums)
-        ends = np.flatnonzero(panels.side)
-        if len(ends):
+        for side, last, before in _ends(u.shape[1]):
             # Continue the integrand at the rate at which it falls over the last nodes.
-            last = np.where(panels.side[ends] > 0, u.shape[1] - 1, 0)
-            before = np.abs(last - min(3, u.shape[1] - 1))
-            end, earlier = (np.abs(integrand[:, ends, each]) for each in (last, before))
-            rate = np.log(earlier / end) / rule.FRACTIONS[3]
-            tail = np.where(rate > 1e-3, end / rate, np.inf)
-            beyond[:, ends] = np.where(end > 1e-290, tail, 0)
+            rows = np.flatnonzero(panels.side & side)
+            end, earlier = np.abs(integrand[:, rows, last]), np.abs(integrand[:, rows, before])
+            rate = np.log(earlier / end) / rule.FRACTIONS[2]
+            beyond[:, rows] += np.where(end > 1e-290, np.where(rate > 1e-3, end / rate, np.inf), 0)
         return top, sums, errors, beyond
 
     def _refine(self, lines: Lines, demand: Demand | None, settled: bool = False) -> Lines:
@@ -189,9 +186,11 @@ class Builder:
             slack = 0.3 / 2 ** min(level, 2)
             peaks, nodes = cuts.unresolved_peaks(panels, lines.logs, best, self.summit, slack)
             cut[peaks] = True
-        cut &= cuts.divisible(axis, panels)
+        # A panel that is open at both ends is first cut, which gives each end a panel of its own.
+        both = panels.side == BELOW + ABOVE
+        cut = (cut | (extend & both)) & cuts.divisible(axis, panels)
 
-        closed = np.flatnonzero(extend & (panels.side != 0))
+        closed = np.flatnonzero(extend & (panels.side != 0) & ~both)
         further = cuts.continuation(axis, panels.take(closed))
         possible = further.high > further.low
         closed, further = closed[possible], further.take(possible)
@@ -211,13 +210,14 @@ class Builder:
         panels, logs = lines.panels, lines.logs
         hopeful = (lines.log_mass > max(self.summit - cuts.HOPELESS, FLOOR))[panels.line]
         rough = hopeful & (lines.shares(lines.errors[0]) > SETTLED)
-        up = panels.side > 0
-        end, before = np.where(up, logs[:, -1], logs[:, 0]), logs[:, min(2, logs.shape[1] - 1)]
-        before = np.where(up, logs[:, max(-3, -logs.shape[1])], before)
-        rising = end > before + 1e-9 * np.abs(end)
+        rising = alive = np.zeros(len(logs), bool)
+        for side, last, before in _ends(logs.shape[1]):
+            end, open_ = logs[:, last], panels.side & side > 0
+            rising = rising | (open_ & (end > logs[:, before] + 1e-9 * np.abs(end)))
+            alive = alive | (open_ & (end > FLOOR))
         sizes = np.add.reduceat(np.abs(lines.shares(lines.sums)), lines.starts[:-1], axis=1)
         tails = lines.shares(lines.beyond) > SETTLED / 100 * sizes[:, panels.line]
-        return rough, rising | (hopeful & (end > FLOOR) & tails.any(axis=0))
+        return rough, rising | (hopeful & alive & tails.any(axis=0))
 
     def _pieces(
         self, lines: Lines, panels: Panels, index: np.ndarray, column: np.ndarray, crest: np.ndarray
@@ -264,6 +264,12 @@ class Builder:
         idle = ~((where > panels.low[:, None]) & (where < panels.high[:, None])).any(axis=1)
         where[idle, 0] = u[idle, rule.NODES // 2]
         return rule.split(axis, panels._replace(centre=centre, scale=scale), where)
+
+
+def _ends(m: int) -> list[tuple[int, int, int]]:
+    """Each side of a panel of m nodes, its last node, and the node two before that."""
+    inward = min(2, m - 1)
+    return [(BELOW, 0, inward), (ABOVE, m - 1, m - 1 - inward)]
 
 
 def _relative(logs: np.ndarray, slope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxbayes.density import Axis
 from jaxbayes.grid.peaks import EPS
 
+BELOW, ABOVE = 1, 2
 NODES = 17
 FRACTIONS = (1 - np.cos(np.linspace(0, np.pi, NODES))) / 2
 JUDGED = [8, 9, 10, 14, 15, 16]
@@ -29,7 +30,7 @@ class Panels(NamedTuple):
     high: np.ndarray
     centre: np.ndarray
     scale: np.ndarray
-    side: np.ndarray  # -1 or 1 where the line goes on, unexplored, beyond this panel
+    side: np.ndarray  # the ends past which the line goes on unexplored: BELOW, ABOVE, both or 0
 
     def take(self, index: np.ndarray | slice) -> "Panels":
         return Panels(*(field[index] for field in self))
@@ -159,9 +160,9 @@ def split(axis: Axis, panels: Panels, cuts: np.ndarray) -> Panels:
     row, piece = np.nonzero(ends[:, 1:] > ends[:, :-1])
     old = panels.take(row)
     left, right = ends[row, piece], ends[row, piece + 1]
-    outermost = np.where(old.side < 0, left == old.low, right == old.high)
+    outermost = BELOW * (left == old.low) + ABOVE * (right == old.high)
     # A piece that is nearly straight in its parent's map gets its own, which keeps its digits.
     middle, width = (left + right) / 2, right - left
     narrow = width < 0.3 * np.hypot(middle - old.centre, old.scale)
     centre, scale = np.where(narrow, middle, old.centre), np.where(narrow, 4 * width, old.scale)
-    return Panels(old.line, left, right, centre, scale, old.side * outermost)
+    return Panels(old.line, left, right, centre, scale, old.side & outermost)

@@ -28,7 +28,7 @@ from jaxbayes.grid.peaks import (
 
 SEARCH_COST = 3e4
 """Nanoseconds an evaluation, above which the search uses a subset of the rows."""
-NEGLIGIBLE = 30.0
+NEGLIGIBLE = 24.0
 """Nats of mass below the heaviest peak at which another is dropped."""
 MOST_PEAKS = 200
 THOROUGH_ROUNDS = 5
@@ -86,9 +86,12 @@ def _heaviest(peaks: Peaks, margin: float) -> Peaks:
         return peaks
     owner = np.cumsum(first) - 1
     mass = peaks.log_mass()
-    lever = 2 * np.log1p(np.minimum(peaks.take(first).take(owner).distance(peaks.point), 1e20))
-    most = np.fmax.reduceat(mass, np.flatnonzero(first))[owner]
-    return peaks.take(first | (mass + lever > most - margin))
+    starts = np.flatnonzero(first)
+    mass = np.nan_to_num(mass - np.fmax.reduceat(mass, starts)[owner], nan=-np.inf)
+    offset = (peaks.point - peaks.point[starts][owner]).clip(-1e100, 1e100)
+    moment = np.exp(mass)[:, None] * (offset**2 + spread(peaks.frame) ** 2)
+    share = (moment / np.add.reduceat(moment, starts)[owner]).max(axis=1)
+    return peaks.take(first | (np.fmax(mass, np.log(share)) > -margin))
 
 
 def _trusted(density: Density, peaks: Peaks) -> Peaks:

@@ -1,7 +1,8 @@
 """Cut a lattice or a tree into strands that suit one function."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -19,14 +20,14 @@ from jaxbayes.grid.lattice import (
     unlaid,
     waves,
 )
-from jaxbayes.grid.lines import Lines
 from jaxbayes.grid.panels import Panels
 from jaxbayes.grid.strands import Along, Crossings, Strands
-from jaxbayes.grid.tree import nothing
+from jaxbayes.grid.tree import Tree, nothing
 
 STENCIL = 10
 """The nodes of a lattice line through which its log density is interpolated."""
-MOST_REFINED = 1_500_000
+MOST_REFINED, MOST_STRANDS = 600_000, 150_000
+"""Nodes of a refined lattice and panels of a tree, beyond which a fresh integral is cheaper."""
 CELLS = {"one": 12, "many": 3, "panel": 128}
 """Cells to a step where a marginal is one strand, to a step where it is many, and to a panel."""
 
@@ -125,19 +126,30 @@ def quantiles(
     return result
 
 
-def refinements(density: Density, lattice: Lattice) -> Iterator[Lattice]:
-    """One lattice, and then finer ones for as long as they are cheaper than a tree."""
-    yield lattice
-    for _ in range(3):
-        step, first, last = lattice.shape
-        shape = Shape.covering(0.6 * step, step * np.array(first), step * np.array(last))
-        if np.prod(shape.counts) > MOST_REFINED:
+def through_lattice(
+    density: Density, base: Lattice, function: Function, aim: float
+) -> Iterator[tuple[Crossings, Callable[[float], float]]]:
+    """Crossings along ever finer lattices, each with the error of its CDF at a level."""
+
+    def family(points: np.ndarray, members: np.ndarray) -> np.ndarray:
+        return function(points)
+
+    for rows, lattice, _ in aligned(density, base, family, aim):
+        flat, _, strands, along = collapse(lattice, family, rows)
+        if flat[0]:
+            yield Crossings(strands, along, many=False), lambda _: 0.0
             return
-        lattice = evaluated(density, lattice._replace(shape=shape))
-        yield lattice
+        for _ in range(4):
+            crossings = _across(lattice, function)
+            yield crossings, partial(_ripple, lattice, crossings)
+            step, first, last = lattice.shape
+            shape = Shape.covering(0.6 * step, step * np.array(first), step * np.array(last))
+            if np.prod(shape.counts) > MOST_REFINED:
+                return
+            lattice = evaluated(density, lattice._replace(shape=shape))
 
 
-def across(lattice: Lattice, function: Function) -> Crossings:
+def _across(lattice: Lattice, function: Function) -> Crossings:
     """The crossings of a function along every line of one lattice."""
     shape, frame = lattice.shape, lattice.frame[0]
     points = lattice.points().reshape(len(frame), shape.counts[0], -1)
@@ -153,7 +165,7 @@ def across(lattice: Lattice, function: Function) -> Crossings:
     return Crossings(strands, along)
 
 
-def ripple(lattice: Lattice, crossings: Crossings, x: float) -> float:
+def _ripple(lattice: Lattice, crossings: Crossings, x: float) -> float:
     """The error of the CDF at ``x``, from how its terms oscillate across the lines."""
     return float(waves(crossings.by_strand(x)[None], lattice.shape.counts[1:])[0]) / 2
 
@@ -171,12 +183,46 @@ def panel_samples(panels: Panels, logs: np.ndarray, cells: int) -> np.ndarray:
     return np.maximum(np.where(better[:, None], np.exp(logs @ fine), terms @ fine), 0)
 
 
-def along_outermost(lines: Lines, function: Function) -> Crossings:
-    """The crossings of a function of a tree's outermost coordinate, which it is given alone."""
-    panels = lines.panels
-    samples = panel_samples(panels, lines.logs - lines.log_mass[0], CELLS["panel"])
+def through_tree(
+    tree: Tree, function: Function, used: list[int], fill: np.ndarray
+) -> Iterator[tuple[Crossings, Callable[[float], float]]]:
+    """Crossings along the innermost axis that a function uses, and the error of the CDF at a level.
+
+    Axes that it does not use take their coordinates from ``fill``.
+    """
+    depth = max(tree.order.index(each) for each in used)
+    levels = list(islice(tree.levels(), depth + 1))
+    axis, lines, log_weights = levels[-1]
+    mass = np.exp(log_weights).sum(axis=1)
+    kept = np.flatnonzero(mass > (1e-9 / len(mass) if depth else -1))
+    if axis.kind == "integer" or len(kept) > MOST_STRANDS:
+        return
+    # The errors of many coarse strands cancel.
+    cells = int(np.clip(MOST_REFINED / len(kept), 12, CELLS["panel"] / (1 + 3 * bool(depth))))
+    panels = lines.panels.take(kept)
+    samples = panel_samples(
+        panels, lines.logs[kept] - np.maximum(lines.top[kept, None], FLOOR), cells
+    )
+    samples *= np.nan_to_num(mass[kept] / Strands(samples).masses.sum(axis=1))[:, None]
+    origins = np.repeat(fill[:, None], len(kept), axis=1)
+    origins[list(tree.order[:depth])] = lines.outer[:, panels.line]
 
     def along(strand: np.ndarray, position: np.ndarray) -> np.ndarray:
-        return function(panels.take(strand).at(position / CELLS["panel"])[0])
+        points = np.repeat(origins[:, strand, None], position.shape[1], axis=2)
+        points[tree.order[depth]] = panels.take(strand).at(position / cells)[0]
+        return function(points)
 
-    return Crossings(Strands(samples), along)
+    crossings = Crossings(Strands(samples), along, many=depth > 0)
+
+    def error_at(x: float) -> float:
+        below, error = np.zeros(len(mass)), 0.0
+        below[kept] = crossings.by_strand(x)
+        for (outer_axis, outer, _), (_, inner, _) in zip(levels[-2::-1], levels[::-1]):
+            terms = np.add.reduceat(below, inner.starts[:-1]).reshape(outer.logs.shape)
+            weights = rule.rule(outer_axis, outer.panels)[..., 0]
+            integrand = np.where(weights > 0, terms / weights, 0)[None]
+            error += rule.integrate(outer_axis, outer.panels, integrand, 100.0)[1].sum()
+            below = terms.sum(axis=1)
+        return error / 3  # the panels' errors are of either sign
+
+    yield crossings, error_at

@@ -55,8 +55,9 @@ class Strands:
 class Crossings:
     """The CDF, density and quantiles of a function along strands."""
 
-    def __init__(self, strands: Strands, along: Along) -> None:
+    def __init__(self, strands: Strands, along: Along, *, many: bool = True) -> None:
         self.strands, self.along = strands, along
+        self.many = many  # side by side, rather than parts of one line
         self.total = strands.masses.sum()
         live = np.flatnonzero(strands.masses.sum(axis=1) > 1e-30 * self.total)
         knots = np.tile(np.arange(strands.cells + 1.0), (len(live), 1))
@@ -145,7 +146,7 @@ class Crossings:
     def in_sequence(self) -> bool:
         """Whether the function runs one way through all the strands, laid end to end."""
         way = slice(None, None, -1 if self.falling else 1)
-        return self.ordered and bool(np.all(np.diff(self.low[way]) >= 0))
+        return self.ordered and not self.many and bool(np.all(np.diff(self.low[way]) >= 0))
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -153,6 +154,14 @@ class Crossings:
         low, high = np.argsort(self.low), np.argsort(self.high)
         shares = (np.cumsum(self.mass[order]) / self.mass.sum() for order in (low, high))
         return self.low[low], next(shares), self.high[high], next(shares)
+
+    def near(self, q: np.ndarray) -> np.ndarray:
+        """Levels close to these quantiles, found quickly. On a single line any level will do."""
+        if not self.many:
+            return np.zeros(1)
+        lows, at_most, highs, at_least = self.bounds
+        low, high = lows[np.searchsorted(at_most[:-1], q)], highs[np.searchsorted(at_least[:-1], q)]
+        return 0.53 * low + 0.47 * high
 
     def ppf(self, q: np.ndarray) -> np.ndarray:
         if self.in_sequence:
