@@ -9,7 +9,7 @@ from typing import Any
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.model.target import read
 from jaxbayes.posterior import Posterior
-from jaxbayes.solve import solve
+from jaxbayes.queries.solved import solved
 
 PATIENT_SECONDS = 1.0
 """How long a fit runs before it shows a progress bar of its own accord."""
@@ -68,7 +68,7 @@ def fit(
         )
     with _Progress(progress) as tick:
         target = read(model, data)
-        return Posterior(target, solve(target, tol=tol, tick=tick), tol)
+        return Posterior(solved(target, tol, grid, tick))
 
 
 def _check_tol(tol: Any) -> None:

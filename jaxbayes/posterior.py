@@ -1,39 +1,78 @@
 """What a user holds: a target and its grid, with each question passed on to where it is answered."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from jaxbayes.errors import JaxBayesError
 from jaxbayes.grid.rule import Grid
 from jaxbayes.model.target import Target
-from jaxbayes.queries import text
+from jaxbayes.queries import checks, derived, summary, text
 from jaxbayes.queries.marginal import Marginal
+from jaxbayes.queries.mode import joint_mode
+from jaxbayes.queries.predict import Prediction, predict
+from jaxbayes.queries.solved import Solved
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_PRINTED = 20
 """A printout shows this many scalars. ``summary`` has them all."""
+
+
+class Nodes(NamedTuple):
+    """A grid as a user sees it."""
+
+    nodes: Mapping[str, np.ndarray]
+    """Each parameter's values in the model's own units, with one row a node."""
+    log_weights: np.ndarray
+    """The log of each node's share of the mass."""
 
 
 class Posterior:
     """The posterior of a model on its grid, as ``jb.fit`` returns it. It never changes.
 
     Index it by name, as in ``post["alpha"]`` or ``post["beta[0]"]``, for the `Marginal` of a latent
-    or deterministic site.
+    or deterministic site. A function given to a method is written with ``jax.numpy`` for one point,
+    and receives the sites that its arguments name.
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(flips, heads=None):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(flips, p), obs=heads)
+    >>> post = jb.fit(coin, {"flips": 5, "heads": 4})
+    >>> print(f"{post.mode()['p']:.4f} {post.prob(lambda p: p > 0.5):.4f}")
+    0.8000 0.8906
+    >>> print(f"{post.derive(lambda p: p / (1 - p)).mean():.4f} {post.expect(lambda p: p**2):.4f}")
+    5.0000 0.5357
+    >>> print(f"{post.update({'flips': 95, 'heads': 74})['p'].mean():.4f}")
+    0.7745
     """
 
-    __slots__ = ("_grid", "_marginals", "_target", "_tol")
-    _target: Target
-    _grid: Grid
-    _tol: float | None
+    __slots__ = ("_marginals", "_solved")
+    _solved: Solved
     _marginals: dict[str, Marginal]
 
-    def __init__(self, target: Target, grid: Grid, tol: float | None = None) -> None:
-        for name, value in ("_target", target), ("_grid", grid), ("_tol", tol), ("_marginals", {}):
-            object.__setattr__(self, name, value)
+    def __init__(self, solved: Solved) -> None:
+        object.__setattr__(self, "_solved", solved)
+        object.__setattr__(self, "_marginals", {})
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A Posterior cannot be changed. Use update, condition or a new fit.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Posterior, (self._target, self._grid, self._tol)
+        return Posterior, (self._solved,)
+
+    @property
+    def _target(self) -> Target:
+        return self._solved.target
+
+    @property
+    def _grid(self) -> Grid:
+        return self._solved.grid
 
     @property
     def names(self) -> list[str]:
@@ -55,17 +94,98 @@ class Posterior:
         """How many times the fit evaluated the density."""
         return int(self._grid.evaluations)
 
+    @property
+    def grid(self) -> Nodes:
+        """The ``nodes`` by site, and their ``log_weights``, whose logsumexp is 0."""
+        points, log_weights = self._grid.nodes()
+        return Nodes(self._parameters_at(points), log_weights.copy())
+
+    def _parameters_at(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        free = [block.site for block in self._target.plan.layout.blocks]
+        return self._target.sites_at(points, free)
+
     def __getitem__(self, name: str) -> Marginal:
+        if not isinstance(name, str):
+            raise checks.unknown(name, self.names, "parameter")
         if name not in self._marginals:
-            target, grid = self._target, self._grid
-            if name in target.names:
-                row = target.names.index(name)
-                found = Marginal(name, partial(grid.marginal, row), (grid.mean[row], grid.sd[row]))
-            else:
-                function = target.scalar(name)
-                found = Marginal(name, partial(grid.law, function, discrete=function.discrete))
-            self._marginals[name] = found
+            self._marginals[name] = derived.marginal(self._solved, name)
         return self._marginals[name]
+
+    def __contains__(self, name: Any) -> bool:
+        try:
+            return self._target.sites[self._target.locate(name)[0]].role != "observed"
+        except JaxBayesError:
+            return False
+
+    def summary(self, prob: float = 0.95) -> "pd.DataFrame":
+        """A row for each scalar: the mean, sd, median and equal-tailed interval of ``prob``."""
+        q = summary.levels(prob)
+        return summary.frame(summary.rows(map(self.__getitem__, self.names), q), self.names, q)
+
+    def mode(self) -> dict[str, Any]:
+        """The parameters by site where the density in the model's own units is highest."""
+        found = self._parameters_at(joint_mode(self._solved)[:, None])
+        return {name: values[0] for name, values in found.items()}
+
+    def cov(self) -> "pd.DataFrame":
+        """The covariances of the scalars. One that does not exist is ``inf`` or ``nan``."""
+        return self._square(derived.covariance(self._solved)[0])
+
+    def corr(self) -> "pd.DataFrame":
+        """The correlations of the scalars, which are ``nan`` for one with no finite sd."""
+        return self._square(derived.covariance(self._solved)[1])
+
+    def _square(self, values: np.ndarray) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(values, index=self.names, columns=self.names)
+
+    def expect(self, f: Callable[..., Any]) -> Any:
+        """The posterior mean of a scalar or array function, on a grid refined as ``f`` needs."""
+        return derived.expect(self._solved, f)
+
+    def prob(self, event: Callable[..., Any]) -> float:
+        """The probability that a boolean function, such as ``lambda a, b: b > a``, is true."""
+        return derived.prob(self._solved, event)
+
+    def derive(self, f: Callable[..., Any]) -> Marginal:
+        """The `Marginal` of a scalar function of the sites."""
+        return derived.derive(self._solved, f)
+
+    def predict(self, data: Any = None) -> Prediction:
+        """The outcomes and deterministic sites at new inputs, or by default at the fitted ones.
+
+        Leave the outcome arguments out. Omitted scalars keep their fitted values, and a censored
+        site predicts the uncensored value.
+        """
+        return predict(self._solved, data)
+
+    def sample(
+        self, n: int, *, seed: int | np.random.Generator, sites: Iterable[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Make ``n`` independent draws of ``sites``: by default, all that are not observed."""
+        return derived.sample(self._solved, n, seed, sites)
+
+    def condition(self, /, **values: Any) -> "Posterior":
+        """The posterior of the other parameters, given these.
+
+        Fix one element with ``**{"beta[0]": 1.5}``. The log evidence of the result is the joint log
+        density of the data and of the fixed values.
+        """
+        target = self._target.conditioned(**values)
+        if target.count > 1:
+            raise JaxBayesError(f"Give each of {list(values)} one value, of its site's own shape.")
+        if not target.axes:
+            raise JaxBayesError("Every parameter is fixed, so no posterior is left. Leave one free.")
+        return Posterior(self._solved.again(target))
+
+    def update(self, data: Any) -> "Posterior":
+        """The posterior after further rows, which equals a fit of all the rows, evidence included.
+
+        Scalars that ``data`` leaves out carry over. `DataError` is raised if the new rows would
+        change the prior or the earlier terms, as when the model centres a column on its own mean.
+        """
+        return Posterior(self._solved.again(self._target.extended(data)))
 
     def _report(self) -> tuple[text.Rows, str]:
         names = self._target.names

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.grid.rule import Law
-from jaxbayes.queries import checks, text
+from jaxbayes.queries import checks, hdi, text
 
 
 class Marginal:
@@ -35,10 +35,14 @@ class Marginal:
     """
 
     def __init__(
-        self, name: str, law: Callable[[], Law], moments: tuple[float, float] | None = None
+        self,
+        name: str,
+        law: Callable[[], Law],
+        draw: Callable[[int, np.random.Generator], np.ndarray],
+        moments: tuple[float, float] | None = None,
     ) -> None:
         # A law can cost as much as a fit, so it waits until more than the known moments is wanted.
-        self.name, self._find_law, self._known_moments = name, law, moments
+        self.name, self._find_law, self._draw, self._known_moments = name, law, draw, moments
 
     @cached_property
     def _law(self) -> Law:
@@ -69,6 +73,10 @@ class Marginal:
     def median(self) -> float:
         """The value with half of the mass below it."""
         return self.ppf(0.5)
+
+    def mode(self) -> float:
+        """The value of highest density or probability. That of a flat top is its middle."""
+        return np.float64(hdi.mode(self._law))
 
     def pdf(self, x: ArrayLike) -> Any:
         """The density of a continuous quantity."""
@@ -101,6 +109,19 @@ class Marginal:
         tail = (1 - checks.probability(prob)) / 2
         low, high = self.ppf([tail, 1 - tail]).tolist()
         return low, high
+
+    def hdi(self, prob: float = 0.95) -> list[tuple[float, float]]:
+        """The shortest set that holds ``prob``, as a list of ``(low, high)`` pieces in order.
+
+        For a discrete quantity it is the fewest values that hold at least ``prob``, ends included.
+        """
+        return hdi.hdi(self._law, checks.probability(prob))
+
+    def rvs(self, n: int, *, seed: int | np.random.Generator) -> np.ndarray:
+        """Make ``n`` independent draws, which are int64 if the quantity takes only whole values."""
+        draws = self._draw(checks.whole("n", n), checks.generator(seed))
+        whole = self.discrete and (self._law.outline()[0] % 1 == 0).all()
+        return draws.astype(np.int64) if whole else draws
 
     def _cells(self) -> list[str]:
         """The mean, sd and central 95%, as they are printed."""

@@ -1,0 +1,137 @@
+"""Marginals, means, events and draws of the sites, and of a user's functions of them."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid.laws import quietly
+from jaxbayes.model.elements import Elements
+from jaxbayes.model.functions import Function, user_node
+from jaxbayes.queries import checks
+from jaxbayes.queries.marginal import Marginal
+from jaxbayes.queries.solved import Solved
+
+
+def marginal(solved: Solved, name: str) -> Marginal:
+    """The marginal of a scalar site, or of one element of a site."""
+    target, grid = solved.target, solved.grid
+    if name in target.names:
+        row = target.names.index(name)
+        return Marginal(
+            name,
+            partial(grid.marginal, row),
+            lambda n, rng: target.values(grid.draw(n, rng))[row],
+            (grid.mean[row], grid.sd[row]),
+        )
+    site = target.locate(name)[0]
+    if target.sites[site].role == "observed":
+        raise JaxBayesError(
+            f"The site {site!r} is observed, so it has no posterior. Use predict() for new values "
+            f"of it. The parameters are {list(target.names[: checks.MOST_LISTED])}."
+        )
+    return of_function(solved, name, target.scalar(name), target.sites[site].discrete)
+
+
+def of_function(
+    solved: Solved, name: str, function: Callable[[np.ndarray], np.ndarray], discrete: bool
+) -> Marginal:
+    refuse_nan(solved, function(solved.probes), repr(name))
+    law = partial(solved.grid.law, function, discrete=discrete)
+    return Marginal(
+        name, partial(solved.accepted, name, law), lambda n, rng: function(solved.grid.draw(n, rng))
+    )
+
+
+def refuse_nan(solved: Solved, values: np.ndarray, what: str) -> None:
+    """Raise if any of the values ``(..., n)`` at the probes is NaN, and say at what point."""
+    bad = np.flatnonzero(np.isnan(values).reshape(-1, values.shape[-1]).any(axis=0))
+    if len(bad):
+        points, target = solved.probes[:, bad], solved.target
+        point = target.values(points)[:, target.log_density(points).argmax()]
+        where = ", ".join(f"{n} = {v:.6g}" for n, v in zip(target.names[:12], point))
+        raise JaxBayesError(
+            f"The value of {what} is NaN where the posterior has mass, as at {where}. "
+            "Define it there too, for example with jnp.where."
+        )
+
+
+def _scalar(function: Function, remedy: str) -> Callable[[np.ndarray], np.ndarray]:
+    if np.prod(function.shape) != 1:
+        raise JaxBayesError(
+            f"The function must return a scalar, but its result has shape {function.shape}. {remedy}"
+        )
+    return lambda points: function(points).reshape(points.shape[1:])
+
+
+def derive(solved: Solved, f: Callable[..., Any]) -> Marginal:
+    function = solved.target.function(f)
+    name = getattr(f, "__name__", "").replace("<lambda>", "") or "derived"
+    scalar = _scalar(function, "Pick one element, or use expect for the mean of an array.")
+    return of_function(solved, name, scalar, function.discrete)
+
+
+def prob(solved: Solved, event: Callable[..., Any]) -> float:
+    margin = _scalar(solved.target.event(event), "Join its elements with jnp.all or jnp.any.")
+    refuse_nan(solved, margin(solved.probes), "what the event compares")
+    mass, error = solved.grid.probability(margin)
+    solved.accept(float(error), "The probability")
+    return float(mass)
+
+
+@quietly
+def expect(solved: Solved, f: Callable[..., Any]) -> Any:
+    target = solved.target
+    x, dtype = user_node(f, target.sites, target.site_node)
+    if dtype.kind == "b" and not x.shape:
+        return np.float64(prob(solved, f))
+    elements = Elements(x, target.inputs)
+    size = typical_sizes(solved, elements, "the function")
+    mean, error = solved.means(elements, x.size)
+    relative = np.where(np.isfinite(mean) & (error > 0), error / np.fmax(size, np.abs(mean)), 0)
+    solved.accept(relative.max(initial=0), "The mean")
+    return mean.reshape(x.shape)[()]
+
+
+def typical_sizes(solved: Solved, elements: Elements, what: str) -> np.ndarray:
+    """The rough mean absolute value of each element, none of which may be NaN where there is mass."""
+    sizes, (points, weights) = np.empty(elements.count), solved.sketch
+    for some in blocks(elements.count):
+        refuse_nan(solved, elements(solved.probes[:, None], some), what)
+        sizes[some] = np.abs(elements(points[:, None], some)) @ weights
+    return sizes
+
+
+def blocks(count: int, size: int = 256) -> list[np.ndarray]:
+    """The numbers below ``count``, in runs that are short enough to evaluate at once."""
+    return np.split(np.arange(count), range(size, count, size)) if count else []
+
+
+@quietly
+def covariance(solved: Solved) -> tuple[np.ndarray, np.ndarray]:
+    """The covariances and correlations of the scalars, which are nan beside an sd that diverges."""
+    mean, sd = solved.grid.mean, solved.grid.sd
+    usable = np.isfinite(sd) & (sd > 0)
+    i, j = np.nonzero(np.triu(np.outer(usable, usable), 1))
+
+    def products(points: np.ndarray, some: np.ndarray) -> np.ndarray:
+        z = (solved.target.values(points)[:, 0] - mean[:, None]) / sd[:, None]
+        return z[i[some]] * z[j[some]]
+
+    found, error = solved.means(products, len(i))
+    solved.accept(error.max(initial=0), "The covariance")
+    corr = np.full((len(sd), len(sd)), np.nan)
+    corr[i, j] = corr[j, i] = found.clip(-1, 1)
+    corr[usable, usable] = 1
+    cov = np.where(np.outer(sd, sd) == 0, 0, corr * np.outer(sd, sd))
+    np.fill_diagonal(cov, sd**2)
+    return cov, corr
+
+
+def sample(
+    solved: Solved, n: int, seed: Any, sites: Iterable[str] | None
+) -> dict[str, np.ndarray]:
+    points = solved.grid.draw(checks.whole("n", n), checks.generator(seed))
+    return solved.target.sites_at(points, [sites] if isinstance(sites, str) else sites)

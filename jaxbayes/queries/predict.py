@@ -1,0 +1,273 @@
+"""Predictions: the marginal of each outcome and deterministic site at new inputs, and joint draws.
+
+An element takes the first of these that suits it: the law of a function of the point, a table or a
+mixture of conditional laws, a joint fit with the parameters, and last of all draws.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxbayes.errors import AccuracyError, JaxBayesError, TooManyParametersError
+from jaxbayes.grid.laws import AtomLaw, SketchLaw, quietly
+from jaxbayes.grid.rule import Law
+from jaxbayes.model.elements import element
+from jaxbayes.model.joint import PREDICTED, joint_target
+from jaxbayes.model.layout import scalar_names
+from jaxbayes.model.outcomes import Forecast, forecasts
+from jaxbayes.model.simulate import simulate
+from jaxbayes.queries import checks, derived, summary
+from jaxbayes.queries.marginal import Marginal
+from jaxbayes.queries.mixture import NARROW, MixtureLaw, Mixtures
+from jaxbayes.queries.solved import Solved
+from jaxbayes.solve import FEW, MOST_PARAMETERS, solve
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+DRAWS = 2**17
+"""Behind a law that has nothing better, which is then good to about a two-hundredth of an sd."""
+
+
+class Predictor:
+    """The laws of a forecast's elements, which are numbered through its problems."""
+
+    def __init__(self, solved: Solved, forecast: Forecast) -> None:
+        self.solved, self.forecast = solved, forecast
+        self._mixtures: dict[str, Mixtures | None] = {}
+
+    def _of(self, name: str, aspects: dict[str, Any], problems: int) -> Mixtures | None:
+        if not aspects or self.forecast.unknowns(list(aspects.values())):
+            return None
+        discrete = self.forecast.sites[name].discrete
+        return Mixtures(self.solved, aspects, self.forecast.inputs, discrete, problems)
+
+    def _aspects(self, name: str) -> dict[str, Any]:
+        site = self.forecast.sites[name]
+        return site.aspects if site.aspects else {"mean": site.value}
+
+    def mixtures(self, name: str) -> Mixtures | None:
+        """A whole site, if nothing upstream of it is unknown at a point."""
+        if name not in self._mixtures:
+            self._mixtures[name] = self._of(name, self._aspects(name), self.forecast.problems)
+        return self._mixtures[name]
+
+    def check(self, name: str, site: Mixtures, members: np.ndarray) -> None:
+        if "valid" not in site.aspects:
+            values = site["mean"](self.solved.probes[:, None], members)
+            return derived.refuse_nan(self.solved, values, repr(name))
+        invalid = (1 - site.on_sketch("valid", members)) @ self.solved.sketch[1]
+        if invalid.max() > self.solved.aim / 10:
+            raise JaxBayesError(
+                f"At these inputs the distribution of {name!r} has invalid arguments, such as a "
+                f"negative scale or rate, with probability {invalid.max():.2g} (element "
+                f"{members[invalid.argmax()]}). Use a link function that keeps them in range."
+            )
+
+    def law(self, name: str, member: int) -> Law:
+        site, flat = self.mixtures(name), member
+        if site is None and self.forecast.problems == 1:
+            # One element may need nothing unknown, as for a fitted group among new ones.
+            own = {k: element(x, member, self.forecast.inputs) for k, x in self._aspects(name).items()}
+            site, flat = self._of(name, own, 1), 0
+        if site is None:
+            return self._joint(name, member) or self._drawn(name, member)
+        members = np.array([flat])
+        self.check(name, site, members)
+        if "log_prob" not in site.aspects:
+            return self.solved.grid.law(site["mean"].one(flat), discrete=site.discrete)
+        if table := site.table(members, 1e-3):
+            values, (mass, errors) = table
+            error = max(float(errors.max()), self.solved.grid.error)
+            mean, sd = _table_moments(values, mass)
+            return AtomLaw(values, mass[0], lambda: (mean[0], sd[0], error), error)
+        complete = {"log_cdf", "variance"} <= site.aspects.keys()
+        if not complete or self._is_narrow(site, members)[0]:
+            if law := self._joint(name, member):
+                return law
+        return MixtureLaw(site, flat) if complete else self._drawn(name, member)
+
+    def _is_narrow(self, site: Mixtures, members: np.ndarray) -> np.ndarray:
+        """Whether one joint fit, which can lie along the ridge, beats many integrals of a step."""
+        cheap = len(self.solved.target.axes) <= FEW and self.solved.box is None
+        return (site.guess(members)[2] < NARROW) & (cheap and not site.discrete)
+
+    def _joint(self, name: str, member: int) -> Law | None:
+        solved, size = self.solved, self.forecast.sites[name].value.size
+        room = MOST_PARAMETERS - len(solved.target.axes)
+        target = joint_target(self.forecast, name, member % size, member // size, room)
+        if target is None or solved.box is not None:
+            return None
+        one_more = len(solved.target.axes) == FEW == len(target.axes) - 1
+        for tol in (solved.aim, solved.tol) if one_more else (solved.tol,):
+            try:
+                grid = solve(target, tol=tol)
+            except (AccuracyError, TooManyParametersError):
+                continue
+            # What a density does not account for, such as a point mass, goes missing here.
+            slack = 10 * (grid.error + solved.grid.error) + 1e-6
+            if abs(grid.log_evidence - solved.grid.log_evidence) > slack:
+                return None
+            if self.forecast.sites[name].random:
+                return grid.marginal(len(target.names) - 1)
+            function = target.scalar(PREDICTED)
+            return grid.law(function, discrete=function.discrete)
+        return None
+
+    def draw(self, name: str, member: int, n: int, rng: np.random.Generator) -> np.ndarray:
+        return simulate(self.forecast, self.solved.grid.draw(n, rng), rng, [name], member)[name]
+
+    @quietly
+    def _drawn(self, name: str, member: int) -> Law:
+        draws = self.draw(name, member, DRAWS, np.random.default_rng(0)).astype(float)
+        mean, sd = draws.mean(), draws.std()
+        kurtosis = np.nan_to_num(np.mean(((draws - mean) / sd) ** 4))
+        error = max(2, (abs(kurtosis - 1)) ** 0.5) / DRAWS**0.5
+        if self.forecast.sites[name].discrete:
+            return AtomLaw(draws, np.ones(DRAWS), lambda: (mean, sd, error), error)
+        return _DrawnLaw(draws, lambda: (mean, sd, error))
+
+    def marginal(self, label: str, name: str, member: int) -> Marginal:
+        law = partial(self.solved.accepted, label, partial(self.law, name, member))
+        return Marginal(label, law, partial(self.draw, name, member))
+
+    @quietly
+    def rows(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """Summary rows of some elements together, with NaN in those that need a law of their own."""
+        site, rows = self.mixtures(name), np.full((len(members), 2 + len(q)), np.nan)
+        if site is None or not 0 < q.min() <= q.max() < 1:
+            return rows
+        self.check(name, site, members)
+        if "log_prob" not in site.aspects:
+            if site.discrete:
+                return rows
+            family = lambda points, some: site["mean"](points, members[some])  # noqa: E731
+            rows[:, 2:] = self.solved.grid.quantiles(family, len(members), q, rough=False)
+        elif table := site.table(members, 0.1):
+            values, (mass, errors) = table
+            self.solved.accept(errors.max(), f"The distribution of {name!r}")
+            below = np.cumsum(mass, axis=1)[:, :-1, None] < q - 1e-12
+            return np.column_stack([*_table_moments(values, mass), values[below.sum(axis=1)]])
+        elif {"log_cdf", "variance"} <= site.aspects.keys():
+            wide = ~self._is_narrow(site, members)
+            if wide.any():
+                pairs = np.repeat(members[wide], len(q)), np.tile(q, wide.sum())
+                rows[wide, 2:] = site.ppf(*pairs).reshape(-1, len(q))
+        if (found := ~np.isnan(rows[:, -1])).any():
+            rows[found, 0], rows[found, 1], errors = site.moments(members[found])
+            self.solved.accept(errors.max(), f"The distribution of {name!r}")
+        return rows
+
+
+def _table_moments(values: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    mass = np.maximum(mass, 0) / np.maximum(mass, 0).sum(axis=1, keepdims=True)
+    mean = mass @ values
+    return mean, np.sqrt(np.vecdot(mass, (values - mean[:, None]) ** 2))
+
+
+class _DrawnLaw(SketchLaw):
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return np.interp(x, *self.outline(), left=0, right=0)
+
+
+class Prediction(Mapping[str, Marginal]):
+    """A mapping from each predicted scalar, such as ``"y[0]"``, to its `Marginal`.
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(flips, heads=None):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(flips, p), obs=heads)
+    >>> prediction = jb.fit(coin, {"flips": 100, "heads": 78}).predict({"flips": [1, 5]})
+    >>> print(f"{prediction['heads[1]'].pmf(5):.5f}")
+    0.28650
+    >>> prediction.sample(1000, seed=0)["heads"].shape
+    (1000, 2)
+    """
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self._marginals: dict[str, Marginal] = {}
+
+    @cached_property
+    def _sites(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the outcomes and deterministic sites. New effects are only drawn on the way."""
+        forecast = self._predictor.forecast
+        hidden = forecast.target.plan.reading.latents
+        return {k: site.value.shape for k, site in forecast.sites.items() if k not in hidden}
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[str, int]]:
+        return {
+            label: (name, flat)
+            for name, shape in self._sites.items()
+            for flat, label in enumerate(scalar_names(name, shape))
+        }
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, label: object) -> bool:
+        return label in self._places
+
+    def __getitem__(self, label: str) -> Marginal:
+        # A site of one element answers to both of its names.
+        spellings = [label, f"{label}[0]", str(label).removesuffix("[0]")]
+        found = next((each for each in spellings if each in self._places), None)
+        if found is None or (found == f"{label}[0]" and f"{label}[1]" in self._places):
+            raise _UnknownKey(*checks.unknown(label, self._places, "predicted scalar").args)
+        if found not in self._marginals:
+            self._marginals[found] = self._marginal(found)
+        return self._marginals[found]
+
+    def _marginal(self, label: str) -> Marginal:
+        return self._predictor.marginal(label, *self._places[label])
+
+    def _rows(self, q: np.ndarray) -> np.ndarray:
+        parts = [
+            self._predictor.rows(name, members, q)
+            for name, shape in self._sites.items()
+            for members in derived.blocks(int(np.prod(shape)))
+        ]
+        return np.vstack([np.empty((0, 2 + len(q))), *parts])
+
+    def summary(self, prob: float = 0.95) -> "pd.DataFrame":
+        """A row for each scalar: the mean, sd, median and equal-tailed interval of ``prob``."""
+        q, labels = summary.levels(prob), list(self)
+        rows = self._rows(q)
+        for row in np.flatnonzero(np.isnan(rows[:, -1])):
+            rows[row] = summary.rows([self[labels[row]]], q)
+        return summary.frame(rows, labels, q)
+
+    def sample(self, n: int, *, seed: int | np.random.Generator) -> dict[str, np.ndarray]:
+        """Make ``n`` independent joint draws: a dict by site of arrays ``(n, *shape)``."""
+        n, rng = checks.whole("n", n), checks.generator(seed)
+        points = self._predictor.solved.grid.draw(n, rng)
+        return simulate(self._predictor.forecast, points, rng, self._sites)
+
+    def __repr__(self) -> str:
+        shown = (f"{name}{list(shape) or ''}" for name, shape in self._sites.items())
+        return f"Prediction of {', '.join(shown)}"
+
+
+class _UnknownKey(JaxBayesError, KeyError):
+    """Also a KeyError, which is what a mapping's ``get`` looks for."""
+
+    __str__ = JaxBayesError.__str__
+
+
+def predict(solved: Solved, data: Any) -> Prediction:
+    ((_, forecast),) = forecasts(solved.target, [data])
+    prediction = Prediction(Predictor(solved, forecast))
+    if not prediction._sites:
+        raise JaxBayesError(
+            "The model has nothing to predict: it has no observed or deterministic site, and a "
+            "factor is not a distribution. Use derive for a function of the parameters."
+        )
+    return prediction

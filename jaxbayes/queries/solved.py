@@ -1,0 +1,133 @@
+"""A target with its grid and the settings of its fit, which every later answer has to follow."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.boxed import solve_on_box
+from jaxbayes.boxed import solve_on_box
+from jaxbayes.errors import AccuracyError
+from jaxbayes.grid.rule import Estimate, Grid, Law
+from jaxbayes.model.target import Target
+from jaxbayes.solve import AIM, WORST_USABLE, Tick, solve
+
+Columns = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Maps points ``(d, 1, n)`` and the indices ``(k,)`` of some quantities to their values ``(k, n)``."""
+
+EMPTY = -40.0
+"""A node with a lower log weight than this holds no mass that any answer could show."""
+SKETCH_NODES = 4096
+VALUES_AT_ONCE = 2**18
+"""Nodes times quantities in one integral, which leaves the rule room to refine in little memory."""
+LEAST_COLUMNS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Solved:
+    target: Target
+    grid: Grid
+    tol: float | None = None
+    box: Mapping[str, Any] | None = None
+    """The user's explicit grid, on whose nodes every later question stays."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Solved, (self.target, self.grid, self.tol, self.box)
+
+    def again(self, target: Target) -> "Solved":
+        """A changed target, solved with the same settings."""
+        return solved(target, self.tol, self.box)
+
+    @property
+    def aim(self) -> float:
+        """The error worth striving for in an answer, which cannot be better than its grid."""
+        return self.tol or min(max(AIM, self.grid.error), WORST_USABLE / 10)
+
+    def accept(self, error: float, what: str) -> None:
+        """Refuse an answer on the terms on which a fit is refused."""
+        limit = self.tol or WORST_USABLE
+        if self.box is None and not error <= limit:
+            raise AccuracyError(
+                f"{what} reached an error of {error:.1e}, short of {limit:.0e}. "
+                + ("Fit with a larger tol, or estimate" if self.tol else "Estimate")
+                + " it from the draws that sample gives."
+            )
+
+    def accepted(self, name: str, find: Callable[[], Law]) -> Law:
+        law = find()
+        self.accept(law.error, f"The distribution of {name!r}")
+        return law
+
+    @cached_property
+    def nodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The points ``(d, n)`` that hold any mass, and their log weights."""
+        points, log_weights = self.grid.nodes()
+        keep = log_weights > EMPTY
+        return points[:, keep], log_weights[keep]
+
+    @cached_property
+    def sketch(self) -> tuple[np.ndarray, np.ndarray]:
+        """A few nodes and their weights, from which to start a search or judge a scale."""
+        points, log_weights = self.nodes
+        weights = np.exp(log_weights)
+        keep = np.flatnonzero(weights > 1e-9)
+        if len(keep) <= SKETCH_NODES:
+            return points[:, keep], weights[keep] / weights[keep].sum()
+        chosen, counts = np.unique(spread_over(weights, SKETCH_NODES), return_counts=True)
+        return points[:, chosen], counts / SKETCH_NODES
+
+    @cached_property
+    def bulk(self) -> np.ndarray:
+        """A very few nodes of equal weight."""
+        points, weights = self.sketch
+        return points[:, spread_over(weights, 127)]
+
+    @cached_property
+    def probes(self) -> np.ndarray:
+        """Nodes from all over the posterior, far tails included, at which to check a function."""
+        points, log_weights = self.nodes
+        return points[:, np.unique(spread_over(np.exp(log_weights / 8), SKETCH_NODES // 4))]
+
+    def means(self, columns: Columns, count: int, floor: Any = 0.0) -> Estimate:
+        """The posterior means of many quantities, a few at a time.
+
+        Each is good to the aim, relative to its own size plus its ``floor``. A floor spares the rule
+        from refining for the digits of what is too small to matter.
+        """
+        floors = np.broadcast_to(floor, count)
+        value, error = np.empty((2, count))
+        step = max(LEAST_COLUMNS, VALUES_AT_ONCE // len(self.nodes[1]))
+        for start in range(0, count, step):
+            some = np.arange(start, min(start + step, count))
+
+            def function(points: np.ndarray, some: np.ndarray = some) -> np.ndarray:
+                values = columns(points.reshape(len(points), 1, -1), some) + floors[some, None]
+                return values.reshape(len(some), *points.shape[1:])
+
+            value[some], error[some] = self.grid.expect(function)
+        return Estimate(value - floors, error)
+
+
+def spread_over(weights: np.ndarray, n: int) -> np.ndarray:
+    """Indices that share out n picks in proportion to the weights, without a lattice's rhythm."""
+    ladder = np.cumsum(weights)
+    within = (0.5 + np.arange(n) * (5**0.5 - 1) / 2) % 1
+    return np.searchsorted(ladder[:-1], ladder[-1] * (np.arange(n) + within) / n)
+
+
+def solved(
+    target: Target,
+    tol: float | None = None,
+    box: Mapping[str, Any] | None = None,
+    tick: Tick | None = None,
+) -> Solved:
+    if box is not None:
+        return Solved(*solve_on_box(target, box, tick), None, deepcopy(box))
+    """Solve a target on a grid that places itself, or on the user's box."""
+    if box is not None:
+        return Solved(*solve_on_box(target, box, tick), None, deepcopy(dict(box)))
+    return Solved(target, solve(target, tol=tol, tick=tick), tol)

@@ -1,0 +1,29 @@
+"""The table of means, sds and quantiles that every ``summary`` gives."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxbayes.queries import checks
+from jaxbayes.queries.marginal import Marginal
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def levels(prob: float) -> np.ndarray:
+    """Those of an equal-tailed interval, with the median between them."""
+    tail = (1 - checks.probability(prob)) / 2
+    return np.array([tail, 0.5, 1 - tail])
+
+
+def rows(marginals: Iterable[Marginal], q: np.ndarray) -> np.ndarray:
+    return np.array([[each.mean(), each.std(), *each.ppf(q)] for each in marginals])
+
+
+def frame(values: np.ndarray, index: Any, q: np.ndarray) -> "pd.DataFrame":
+    import pandas as pd
+
+    columns = ["mean", "sd", *(f"{100 * level:.10g}%" for level in q)]
+    return pd.DataFrame(values.reshape(-1, len(columns)), index=index, columns=columns)
