@@ -1,0 +1,166 @@
+"""A smooth law through weighted values.
+
+The normal score of the CDF is a monotone cubic spline of the value, which for a Gaussian is a line.
+Knots are added only where it strays from the weighted values by more than their own noise, which the
+scrambles measure. So the density is smooth in the bulk, and still follows a gap, an edge or a pole.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from jaxbayes.grid.laws import OUTLINE_LEVELS, Moments, _Base, quietly
+from jaxbayes.grid.peaks import leading
+from jaxbayes.grid.roots import roots
+from jaxbayes.grid.sobol.points import SCRAMBLES
+from jaxbayes.grid.sobol.tally import CONFIDENCE
+
+SCORES = np.linspace(-6, 6, 1201)
+"""The normal scores at which the spline is held to the values."""
+CENTRAL = ndtri(np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975]))
+NOISE = 2.5
+"""The standard errors by which the spline may stray."""
+
+
+def _slopes(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Those of the natural spline, limited so that each piece rises."""
+    width = np.diff(x)
+    chord = np.fmin(np.diff(z) / width, 1e300)
+    share = np.concatenate([[0], width[1:] / (width[1:] + width[:-1]), [1]])
+    before, after = np.append(chord[0], chord), np.append(chord, chord[-1])
+    limit = 3 * np.minimum(before, after)
+    # Beside a jump, a slope must not pass its steepness on to its neighbours.
+    pull = 3 * (share * np.minimum(before, 3 * limit) + (1 - share) * np.minimum(after, 3 * limit))
+    system = 2 * np.eye(len(x)) + np.diag(share[1:], -1) + np.diag(1 - share[:-1], 1)
+    return np.linalg.solve(system, pull).clip(limit / 30, limit)
+
+
+class _Spline:
+    def __init__(self, x: np.ndarray, z: np.ndarray) -> None:
+        self.x, self.z, self.slopes = x, z, _slopes(x, z)
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and their derivatives. Beyond the knots it goes on straight."""
+        piece = np.searchsorted(self.x[1:-1], x, "right")
+        width, rise = np.diff(self.x)[piece], np.diff(self.z)[piece]
+        inside = x.clip(self.x[0], self.x[-1])
+        t = (inside - self.x[piece]) / width
+        left, right = self.slopes[piece] * width - rise, self.slopes[piece + 1] * width - rise
+        z = self.z[piece] + t * (rise + (1 - t) * (left * (1 - t) - right * t))
+        slope = (rise + left * (1 - t) * (1 - 3 * t) - right * t * (2 - 3 * t)) / width
+        return z + (x - inside) * slope, slope
+
+
+class Curve:
+    """The spline through ``values`` with ``weights``, both (SCRAMBLES, n), and its error."""
+
+    def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
+        held = np.flatnonzero((weights > 0) & np.isfinite(values))
+        order = held[np.argsort(values.ravel()[held])]
+        x, mass = values.ravel()[order], weights.ravel()[order] / weights.ravel()[order].sum()
+        below = np.cumsum(mass)
+        gaps = np.diff(x) / (x[np.minimum(np.arange(len(x) - 1) + 200, len(x) - 1)] - x[:-1])
+        wide = np.flatnonzero(gaps > 0.5)[:200]
+        picks = [np.searchsorted(below[:-1], ndtr(SCORES)), wide, wide + 1]
+        at = np.unique(x[np.concatenate(picks)])
+        first, last = np.searchsorted(x, at), np.searchsorted(x, at, "right") - 1
+        # A value that many nodes share is an atom, with a level on either side of it.
+        atom = last > first + SCRAMBLES
+        levels = below[last] - np.where(atom, 0, mass[last] / 2)
+        at = np.append(at, at[atom] - np.maximum(np.spacing(np.abs(at[atom])), 1e-290))
+        at, index = np.unique(at, return_index=True)
+        levels = np.append(levels, (below - mass)[first[atom]])[index].clip(1e-15, 1 - 1e-15)
+        z = np.maximum.accumulate(ndtri(levels)) + 1e-12 * np.arange(len(at))
+
+        cell = np.repeat(np.arange(len(at) + 1), np.diff(np.r_[0, x.searchsorted(at, "right"), len(x)]))
+        cell = cell * SCRAMBLES + order // values.shape[1]
+        each = np.bincount(cell, mass, SCRAMBLES * (len(at) + 1)).reshape(-1, SCRAMBLES).cumsum(0)
+        variance = (each[:-1] / each[-1]).var(axis=1, ddof=1) / SCRAMBLES
+        noise = variance * 2 * np.pi * np.exp(z * z)
+        near = np.exp(-0.5 * ((z[:, None] - z[::8]) / 0.15) ** 2)
+        noise = np.sqrt(np.interp(z, z[::8], np.minimum(noise, 1) @ near / near.sum(axis=0)))
+        self.seen = x[[0, -1]]
+        self.spline = _fit(at, z, NOISE * noise + 1e-4)
+        step = CONFIDENCE * np.interp(CENTRAL, z, noise)
+        # In a gap a quantile is anywhere, so its error is taken on the better side.
+        middle, up, down = (np.interp(CENTRAL + way * step, z, at) for way in (0, 1, -1))
+        width = (middle[-1] - middle[0]) / 4
+        self.error = float(np.minimum(up - middle, middle - down).max() / (10 * width or np.inf))
+
+
+def _fit(x: np.ndarray, z: np.ndarray, slack: np.ndarray) -> _Spline:
+    knots = np.unique(np.r_[0, np.searchsorted(z[:-1], [-2.5, -1.0, 1.0, 2.5]), len(x) - 1])
+    for _ in range(40):
+        spline = _Spline(x[knots], z[knots])
+        miss = np.abs(spline(x)[0] - z) / slack
+        miss[knots] = 0
+        piece = np.searchsorted(knots, np.arange(len(x)))
+        order = np.lexsort((-miss, piece))
+        worst = order[leading(piece[order])]
+        worst = worst[miss[worst] > max(1, miss.max() / 4)]
+        if not len(worst):
+            break
+        # Knots that crowd together would turn the noise between them into a bump.
+        low, high = knots[piece[worst] - 1], knots[piece[worst]]
+        knots = np.union1d(knots, worst.clip(low + (high - low) // 3, high - (high - low) // 3))
+    return spline
+
+
+class CurveLaw(_Base):
+    """A continuous law, whose curve is laid when it is first wanted."""
+
+    def __init__(self, lay: Callable[[], tuple[Curve, np.ndarray]], moments: Moments) -> None:
+        super().__init__(moments, 0.0)
+        self._lay = lay
+
+    @cached_property
+    def _laid(self) -> tuple[Curve, np.ndarray]:
+        """The curve, and the ends of the support."""
+        return self._lay()
+
+    @property
+    def error(self) -> float:
+        return max(self._laid[0].error, super().error)
+
+    def _scores(self, x: np.ndarray) -> np.ndarray:
+        curve, (low, high) = self._laid
+        return np.where(x < low, -np.inf, np.where(x >= high, np.inf, curve.spline(x)[0]))
+
+    @quietly
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        return ndtr(self._scores(x))
+
+    @quietly
+    def sf(self, x: np.ndarray) -> np.ndarray:
+        return ndtr(-self._scores(x))
+
+    @quietly
+    def density(self, x: np.ndarray) -> np.ndarray:
+        curve, (low, high) = self._laid
+        z, slope = curve.spline(x)
+        density = np.exp(-z * z / 2) * slope / np.sqrt(2 * np.pi)
+        return np.where((x >= low) & (x <= high) & np.isfinite(x), density, 0)
+
+    @quietly
+    def ppf(self, q: np.ndarray) -> np.ndarray:
+        curve, ends = self._laid
+        spline, z = curve.spline, ndtri(q)
+        inside = z.clip(spline.z[0], spline.z[-1])
+        piece = np.searchsorted(spline.z[1:-1], inside)
+        low, high = spline.x[piece], spline.x[piece + 1]
+        at_ends = spline.z[piece] - inside, spline.z[piece + 1] - inside
+        x = roots(
+            lambda at, rows: spline(at)[0] - inside[rows],
+            *(low, high, *at_ends),
+            width=1e-12 * (high - low),
+            height=1e-11,
+        )
+        return (x + (z - inside) / spline.slopes[np.where(z < inside, 0, -1)]).clip(*ends)
+
+    def outline(self) -> tuple[np.ndarray, np.ndarray]:
+        knots, x = self._laid[0].spline.x, self.ppf(OUTLINE_LEVELS)
+        fine = np.interp(np.arange(0, len(knots) - 1, 1 / 8), np.arange(len(knots)), knots)
+        x = np.union1d(x, fine[(fine > x[0]) & (fine < x[-1])])
+        return x, self.density(x)

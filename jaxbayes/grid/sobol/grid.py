@@ -1,0 +1,239 @@
+"""The grid of 4 to 12 free dimensions.
+
+Every question is first put to the nodes of the fit, which are doubled if need be. If that will not
+do, as for a rare event or a steep tail, the mixture is adapted to that question alone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from jaxbayes.density import FLOOR, Density, Family, Function
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid import tails
+from jaxbayes.grid.climb import climb
+from jaxbayes.grid.laws import AtomLaw, Moments
+from jaxbayes.grid.peaks import Peaks, bounds, distinct, join
+from jaxbayes.grid.rule import Estimate, Law
+from jaxbayes.grid.search import Found, search
+from jaxbayes.grid.sobol.adapt import RATE, Survey, adapt
+from jaxbayes.grid.sobol.curve import Curve, CurveLaw
+from jaxbayes.grid.sobol.mixture import Mixture
+from jaxbayes.grid.sobol.nodes import Nodes
+from jaxbayes.grid.sobol.points import SCRAMBLES
+from jaxbayes.grid.sobol.tally import CONFIDENCE, Goal, Tally
+from jaxbayes.grid.sobol.threads import serially
+from jaxbayes.grid.tree import noise_at, nothing
+from jaxbayes.grid.views import Counted, Restricted, member
+
+BUDGET, QUESTION_BUDGET = 2e10, 4e9
+"""Nanoseconds of estimated work for a fit, and for a later question."""
+LISTED = 2**21
+"""The most nodes that are ever held at once."""
+RARE = 1e-2
+"""An event less likely than this gets a mixture of its own, so that it keeps its digits."""
+RARE_AIM = 5.0
+"""The relative error that a rare event aims for, in multiples of the fit's aim."""
+BAND = 2**23
+"""The values of a family that are sorted at once."""
+
+
+def place(
+    density: Counted, found: Found, which: np.ndarray, aim: float, patience: float
+) -> Iterator[tuple[int, "SobolGrid | JaxBayesError"]]:
+    """Each problem of ``which`` with its grid, or the reason why it has none."""
+    for problem in which.tolist():
+        try:
+            yield problem, _lay(density, problem, found.of(problem).peaks, aim, patience)
+        except JaxBayesError as refusal:
+            yield problem, refusal
+
+
+@serially()
+def _lay(batch: Counted, problem: int, peaks: Peaks, aim: float, patience: float) -> "SobolGrid":
+    density = member(batch, problem)
+    tails.check_ridge(density.axes, peaks.take(slice(1)))
+    goal = Goal(density.values, second=True, evidence=True)
+    tally, survey = adapt(density, Mixture.on_peaks(density, peaks), goal, aim, BUDGET * patience)
+    error = tally.error + float(np.median(noise_at(density, survey.peaks())))
+    tally.nodes.density = survey.density = member(batch.base, problem)  # no longer counted
+    results = tally.log_evidence, tally.mean, tally.scale, error, int(batch.spent[problem])
+    return SobolGrid(tally.nodes, tally.sizes, survey, *results, aim, patience)
+
+
+@dataclass(frozen=True)
+class SobolGrid:
+    """Implements ``Grid``."""
+
+    rule: Nodes
+    sizes: np.ndarray
+    survey: Survey
+    log_evidence: float
+    mean: np.ndarray
+    sd: np.ndarray
+    error: float
+    evaluations: int
+    aim: float
+    patience: float
+
+    @property
+    def density(self) -> Density:
+        return self.rule.density
+
+    @property
+    def _budget(self) -> float:
+        return QUESTION_BUDGET * self.patience
+
+    @property
+    def _affordable(self) -> float:
+        return SCRAMBLES * self.sizes.sum() + self._budget / self.rule.cost
+
+    @property
+    def _reachable(self) -> float:
+        """A question does not chase an aim that the fit itself has missed."""
+        return max(self.aim, self.error)
+
+    @serially()
+    def nodes(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.rule.listed(self.rule.at_most(self.sizes, LISTED))
+
+    @cached_property
+    def _ceiling(self) -> tuple[float, float]:
+        return self.rule.log_ceiling(self.rule.at_most(self.sizes, LISTED), self._reachable / 10)
+
+    @serially()
+    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        ceiling, log_evidence = self._ceiling
+        return self.rule.draw(ceiling, np.exp(log_evidence - ceiling), n, rng)
+
+    def _integrate(self, goal: Goal) -> Tally:
+        aim, tally = self._reachable, Tally(self.rule, goal, self.sizes)
+        tally.wild += tails.poles(self.density, self.survey.peaks(), goal.function)
+        self.survey.judge(tally)
+        missed = self.survey.doubt(tally) > aim
+        if not missed and tally.count * (tally.error / aim) ** RATE < 2 * self._affordable:
+            tally.refine(aim, self._affordable)
+        elif missed or tally.error > 3 * aim:
+            own = adapt(self.density, self.rule.mixture, goal, aim, self._budget, tally.wild)[0]
+            return own if missed or own.error < tally.error else tally
+        return tally
+
+    @serially()
+    def expect(self, function: Function) -> Estimate:
+        tally = self._integrate(Goal(function))
+        each = tally.errors[: len(tally.mean)] + (tally.error - tally.errors.max())
+        return Estimate(tally.mean, each * tally.scale)
+
+    @serially()
+    def _moments(self, function: Function) -> tuple[float, float, float]:
+        tally = self._integrate(Goal(lambda points: function(points)[None], second=True))
+        return float(tally.mean[0]), float(tally.scale[0]), tally.error
+
+    @serially()
+    def marginal(self, scalar: int) -> Law:
+        def moments() -> tuple[float, float, float]:
+            return float(self.mean[scalar]), float(self.sd[scalar]), self.error
+
+        whole = any(axis.scalar == scalar and axis.kind == "integer" for axis in self.density.axes)
+        return self._law(lambda points: self.density.values(points)[scalar], moments, whole)
+
+    @serially()
+    def law(self, function: Function, *, discrete: bool = False) -> Law:
+        return self._law(function, partial(self._moments, function), discrete)
+
+    def _law(self, function: Function, moments: Moments, discrete: bool) -> Law:
+        draws = self.survey.draws
+        if discrete or len(np.unique(function(draws))) < len(np.unique(draws[-1] + draws[0])) / 4:
+            values, weights = self._values(function, self.rule.at_most(self.sizes, 4 * LISTED))
+            atoms, index = np.unique(values, return_inverse=True)
+            if discrete or len(atoms) < values.size / 100:
+                each = [np.bincount(i, w, len(atoms)).cumsum() for i, w in zip(index, weights)]
+                spread = np.std([row / row[-1] for row in each], axis=0, ddof=1).max()
+                error = CONFIDENCE * spread / np.sqrt(SCRAMBLES)
+                return AtomLaw(values.ravel(), weights.ravel(), moments, max(error, self.error))
+        return CurveLaw(partial(self._curve, function), moments)
+
+    def _values(self, function: Function, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values of a function and their weights, both (SCRAMBLES, n)."""
+        values, weights = [], []
+        for points, logs in self.rule.weighted(sizes):
+            weights.append(np.exp(logs - self.log_evidence))
+            if not weights[-1].all():  # a function need not be defined where there is no mass
+                points = np.where(weights[-1] > 0, points, self.survey.draws[:, :1, None])
+            values.append(function(points.reshape(len(points), -1)).reshape(logs.shape))
+        return np.concatenate(values, axis=1), np.concatenate(weights, axis=1)
+
+    @serially()
+    def _curve(self, function: Function) -> tuple[Curve, np.ndarray]:
+        sizes = self.rule.at_most(self.sizes, 2**19)
+        curve = Curve(*self._values(function, sizes))
+        most = min(self._affordable, 2 * LISTED * self.patience)
+        while curve.error > self._reachable and 2 * SCRAMBLES * sizes.sum() < most:
+            sizes = 2 * sizes
+            curve = Curve(*self._values(function, sizes))
+        return curve, self._support(function, curve.seen)
+
+    def _support(self, function: Function, seen: np.ndarray) -> np.ndarray:
+        """Where the axes' own ends carry a function, unless a constraint stops it before."""
+        d, draws = len(self.density.axes), self.survey.draws[:, ::16]
+        low, high = bounds(self.density.axes)
+        ends = np.repeat(draws[:, None], 2 * d, axis=1)
+        ends[np.tile(np.arange(d), 2), np.arange(2 * d)] = np.append(low, high)[:, None]
+        values = function(ends.reshape(d, -1))
+        values = np.where(np.abs(values) > tails.HUGE, np.sign(values) * np.inf, values)
+        support = np.array([np.nanmin([*values, seen[0]]), np.nanmax([*values, seen[1]])])
+        _, points, _ = next(self.rule.batches(self.rule.first * self._guards, self.rule.first))
+        points = points.reshape(d, -1)
+        logs, values = self.density.log_density(points), function(points)
+        past = np.array([values < seen[0], values > seen[1]])
+        barred = (past & (logs < FLOOR) & (logs > -np.inf)).any(axis=1)
+        return np.where(barred & ~(past & (logs > FLOOR)).any(axis=1), seen, support)
+
+    @property
+    def _guards(self) -> np.ndarray:
+        return np.arange(len(self.sizes)) < len(self.rule.mixture.fitted)
+
+    @serially()
+    def quantiles(self, family: Family, count: int, q: np.ndarray, *, rough: bool = True) -> np.ndarray:
+        points, logs = self.rule.listed(self.rule.at_most(self.sizes, 2**18))
+        weights, result = np.exp(logs), np.empty((count, len(q)))
+        for members in np.array_split(np.arange(count), 1 + count * len(logs) // BAND):
+            shape = (len(points), len(members), len(logs))
+            for row, values in zip(members, family(np.broadcast_to(points[:, None], shape), members)):
+                order = np.argsort(values)
+                mass = weights[order]
+                result[row] = np.interp(q, np.cumsum(mass) - mass / 2, values[order])
+        return result
+
+    @serially()
+    def probability(self, event: Function) -> Estimate:
+        goal = Goal(lambda points: 1.0 * (event(points) > 0)[None], units=np.ones(1))
+        tally = Tally(self.rule, goal, self.sizes)
+        if tally.mean[0] < RARE:
+            return self._rare(event, tally)
+        tally.refine(self._reachable * min(1, 10 * tally.mean[0]), self._affordable)
+        return Estimate(tally.mean[0].clip(max=1), np.float64(tally.error))
+
+    def _rare(self, event: Function, rough: Tally) -> Estimate:
+        """The mass of an event, as the evidence of the posterior that is cut down to it."""
+        density, aim = Restricted(self.density, event), RARE_AIM * self._reachable
+        if rough.error < aim * rough.mean[0]:
+            return Estimate(rough.mean[0], np.float64(rough.error))
+        points, logs = self.rule.listed(self.rule.at_most(self.sizes, 2**19))
+        inside = event(points) > 0
+        if rough.error < 0.3 * rough.mean[0] and inside.sum() > 20 * len(points):
+            start = self.rule.mixture.refitted(points[:, inside], logs[inside], 0)
+        else:
+            peaks = self._peaks_within(density)
+            if peaks.height[0] < FLOOR:
+                return Estimate(rough.mean[0], np.float64(rough.error))
+            start = Mixture.on_peaks(density, peaks)
+        tally = adapt(density, start, Goal(nothing, evidence=True), aim, self._budget)[0]
+        mass = np.exp(tally.log_evidence - self.log_evidence)
+        return Estimate(mass, mass * np.hypot(tally.error, self.error))
+
+    def _peaks_within(self, density: Density) -> Peaks:
+        own = search(density, np.zeros(1, int)).peaks
+        return distinct(join([own, climb(density, *self.survey.peaks()[:3])]), 8)

@@ -1,0 +1,126 @@
+"""Sums of some quantities over the nodes, by part and scramble, and the errors that they imply.
+
+The scrambles are independent, so their spread is a standard error. A node that outweighs the others
+shows in it at once, since it belongs to one scramble alone.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbayes.density import Function
+from jaxbayes.grid.peaks import EPS, leading
+from jaxbayes.grid.sobol.nodes import Nodes
+from jaxbayes.grid.sobol.points import SCRAMBLES
+from jaxbayes.grid.tails import HUGE
+
+CONFIDENCE = 3.0
+"""Standard errors in a reported error."""
+TAIL = 3.5
+"""The sds beyond which a node matters more to a second moment than to the mass."""
+
+
+class Goal(NamedTuple):
+    """What to integrate. Errors are in sds with ``second``, and else relative to mean sizes."""
+
+    function: Function
+    second: bool = False
+    evidence: bool = False
+    units: np.ndarray | None = None
+    """Fixed units for the errors of the means, in place of those."""
+
+
+class Tally:
+    """The columns are 1, then k standardised quantities, then their squares or absolute values."""
+
+    def __init__(self, nodes: Nodes, goal: Goal, sizes: np.ndarray) -> None:
+        self.nodes, self.goal, self.sizes = nodes, goal, 0 * sizes
+        points, logs = nodes.listed(nodes.first)
+        heavy = np.cumsum(np.exp(logs))
+        values = goal.function(points[:, np.searchsorted(heavy, (np.arange(129) + 0.5) / 129)])
+        values = np.nan_to_num(values).clip(-HUGE, HUGE)
+        self.centre = np.median(values, axis=1) * goal.second
+        offsets = np.abs(values - self.centre[:, None])
+        self.unit = np.median(offsets, axis=1)
+        for fallback in (offsets.mean(axis=1), 1.0):
+            self.unit = np.where(self.unit > 1e-250, self.unit, fallback)
+        self.shift = max(logs.max() for _, logs in nodes.weighted(nodes.first))
+        self.sums = np.zeros((len(sizes), SCRAMBLES, 1 + 2 * len(values)))
+        self.wild = np.zeros((2, len(values)))
+        """What divergent tails add to the first and second moments."""
+        self.extend(sizes)
+
+    @property
+    def count(self) -> int:
+        return SCRAMBLES * int(self.sizes.sum())
+
+    def z(self, points: np.ndarray) -> np.ndarray:
+        """The standardised quantities (k, n) at ``points`` (d, n)."""
+        z = (self.goal.function(points) - self.centre[:, None]) / self.unit[:, None]
+        if not (z.min(initial=0) > -HUGE and z.max(initial=0) < HUGE):
+            z = np.nan_to_num(z).clip(-2 * HUGE, 2 * HUGE)
+        return z
+
+    def extend(self, sizes: np.ndarray) -> None:
+        k = len(self.centre)
+        for parts, points, logs in self.nodes.batches(self.sizes, sizes):
+            weights = np.exp(np.minimum(logs - self.shift, 100))
+            # A function need not be defined where there is no mass.
+            spare = points.reshape(len(points), -1)[:, logs.argmax(), None, None]
+            if not weights.any():
+                continue
+            if not weights.all():
+                points = np.where(weights > 0, points, spare)
+            z = self.z(points.reshape(len(points), -1)).reshape(k, *logs.shape)
+            starts = np.flatnonzero(leading(parts))
+            first = z * weights
+            second = first * z if self.goal.second else np.abs(first)
+            sums = [np.add.reduceat(each, starts, axis=2) for each in (weights[None], first, second)]
+            self.sums[parts[starts]] += np.concatenate(sums).T
+        self.sizes = sizes
+        self.judge()
+
+    def judge(self) -> None:
+        """Work out the estimates, and each part's share of the variance of each."""
+        k, wild = len(self.centre), self.wild
+        sums = self.sums * (self.nodes.mixture.shares / self.sizes)[:, None, None]
+        total = sums[..., 0].mean(axis=1).sum()
+        self.log_evidence = float(np.log(total) + self.shift)
+        mass, first, second = np.split(sums / total, [1, 1 + k], axis=2)
+        mean, square = (each.mean(axis=1).sum(axis=0) for each in (first, second))
+        moves = [(first - mean * mass), mass * self.goal.evidence]
+        self._mean, self._scale = mean, square
+        if self.goal.second:
+            sd = np.sqrt(np.maximum(square - mean * mean, 0))
+            # Without an sd, the unit is about a quarter of the central 95%.
+            self._scale = np.where(wild[1] == 0, sd, np.maximum(2.0, np.abs(mean)))
+            of_sd = (second - square * mass - 2 * mean * moves[0]) / (2 * sd * sd)
+            moves.append(np.where((wild[1] == 0) & (sd > 0), of_sd, 0))
+        units = self._scale if self.goal.units is None else self.goal.units / self.unit
+        moves[0] = np.where((wild[0] == 0) & (units > 0), moves[0] / units, 0)
+        self.variances = np.concatenate(moves, axis=2).var(axis=1, ddof=1) / SCRAMBLES
+        self.errors = CONFIDENCE * np.sqrt(self.variances.sum(axis=0))
+        self.mean = self.centre + self.unit * mean + wild[0]
+        self.scale = self.unit * self._scale + np.abs(wild[0]) + wild[1] * self.goal.second
+        rounding = np.where(self.scale > 0, EPS * np.abs(self.centre) / self.scale, 0)
+        self.error = float(self.errors.max() + rounding.max(initial=0))
+
+    def leverage(self, points: np.ndarray) -> np.ndarray:
+        """How much more than its mass each of ``points`` (d, n) counts towards the errors."""
+        z = np.nan_to_num((self.z(points) - self._mean[:, None]) / self._scale[:, None])
+        z = np.abs(z[self.wild[0] == 0]).clip(max=1e70)
+        if not self.goal.second:
+            return np.hypot(1, z.max(axis=0, initial=0) / TAIL)
+        z = np.where(self.wild[1, self.wild[0] == 0, None] == 0, (z / TAIL) ** 2, z / TAIL)
+        return np.sqrt(1 + (z * z).sum(axis=0))
+
+    def refine(self, aim: float, most: float) -> None:
+        """Double the parts that pay best, until the aim is met or ``most`` nodes would be passed."""
+        while self.errors.max() > aim:
+            worth = self.variances[:, self.errors > 0.8 * self.errors.max()].sum(axis=1) / self.sizes
+            chosen = worth >= (worth @ self.sizes) / self.sizes.sum() * 0.6
+            order = np.argsort(-worth)
+            chosen[order] &= self.count + SCRAMBLES * np.cumsum((self.sizes * chosen)[order]) <= most
+            if not (worth @ (self.sizes * chosen)) > 0.1 * (worth @ self.sizes):
+                break
+            self.extend(self.sizes * (1 + chosen))
