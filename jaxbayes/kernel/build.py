@@ -21,6 +21,7 @@ RULES: dict[str, list[tuple[tuple[Any, ...], Rule]]] = {}
 """Identities by their outermost operation; `identities` fills this in."""
 
 ZERO, ONE, TRUE, FALSE = const(0.0), const(1.0), const(True), const(False)
+NAN = const(np.nan)
 MAX_DEPTH = 120
 """Rewrites recurse, so they leave alone what is deeper than this, such as an unrolled loop."""
 

@@ -77,7 +77,10 @@ class Foreign:
         ]
         with jax.enable_x64(True):
             results = _compiled(self)(*padded)
-        return [np.asarray(r)[..., :points] if is_native(r.dtype) else r for r in results]
+        # NumPy has no type for a random key.
+        return [
+            (np.asarray(r) if isinstance(r.dtype, np.dtype) else r)[..., :points] for r in results
+        ]
 
 
 @lru_cache(maxsize=128)

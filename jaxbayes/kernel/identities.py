@@ -49,9 +49,24 @@ def _log_of_parts(x: Node) -> Node | None:
         return make("select", x.args[0], make("log", x.args[1]), make("log", x.args[2]))
     if x.op == "concatenate":
         return shapes.rebuild(x, [make("log", arg) for arg in x.args])
-    if x.op in ("reshape", "transpose", "slice") or (x.op == "take" and x.args[0].size <= x.size):
+    if x.op in ("transpose", "slice") or (x.op == "take" and x.args[0].size <= x.size):
         return shapes.rebuild(x, [make("log", x.args[0]), *x.args[1:]])
     return None
+
+
+def _power(a: Node, b: Node) -> Node | None:
+    """a ** b by an exponential, whose log is then taken once. A scalar 2 ** k stays exact."""
+    if not a.varies and (a.size == b.size == 1 or a.equals(-1)):
+        return None
+    size = make("exp", make("times", b, make("log", make("abs", a))))
+    negative = make("not", make("le", 0.0, a))
+    if negative.varies:
+        return None
+    return (
+        make("mul", size, make("select", negative, make("pow", -1.0, b), 1.0))
+        if a.low < 0
+        else size
+    )
 
 
 def _log_of_complement(p: Node) -> Node | None:
@@ -100,7 +115,8 @@ _rule(("logaddexp", 0, "z"), ("softplus", "z"))
 _rule(("pow", "a", 2), ("square", "a"))
 _rule(("pow", "a", 0.5), ("sqrt", "a"))
 _rule(("pow", "a", -1), ("div", 1, "a"))
-_rule(("pow", "a", "b"), ("exp", ("times", "b", ("log", "a"))), lambda a, b: a.low >= 0)
+_rule(("pow", "a", "b"), _power)
+_rule(("log", ("pow", "a", "b")), ("times", "b", ("log", "a")), lambda a, b: a.low >= 0)
 _rule(("sqrt", ("exp", "z")), ("exp", ("mul", 0.5, "z")))
 _rule(("div", 1, ("exp", "z")), ("exp", ("neg", "z")))
 _rule(("mul", "a", "a"), ("square", "a"))
@@ -117,12 +133,21 @@ _rule(("sub", _BETWEEN, "low"), _ABOVE)
 _rule(("add", _BETWEEN, "a"), _ABOVE, lambda a, low, **_: make("neg", low) is a)
 _rule(("sub", "high", _BETWEEN), _BELOW)
 
+# An infinite bound stays infinite when a parameter shifts or scales it.
+for _end, _keeps, _loses in (math.inf, "max", "min"), (-math.inf, "min", "max"):
+    _rule(("add", "a", _end), _end)
+    _rule(("mul", "a", _end), _end, lambda a: a.low > 0)
+    for _sides in ("a", _end), (_end, "a"):
+        _rule((_keeps, *_sides), _end)
+        _rule((_loses, *_sides), "a")
+
 # Signs.
 _rule(("mul", -1, "a"), ("neg", "a"))
 _rule(("abs", "a"), "a", lambda a: a.low >= 0)
 _rule(("abs", ("neg", "a")), ("abs", "a"))
 _rule(("softplus_tail", ("neg", "a")), ("softplus_tail", "a"))
 _rule(("abs", ("div", "a", "b")), ("div", ("abs", "a"), "b"), lambda a, b: b.low > 0)
+_rule(("abs", ("mul", "a", "b")), ("mul", ("abs", "a"), "b"), lambda a, b: b.low > 0)
 _rule(("lt", "a", "b"), lambda a, b: _compare(a, b, True))
 _rule(("le", "a", "b"), lambda a, b: _compare(a, b, False))
 for _op in ("lt", "le"):

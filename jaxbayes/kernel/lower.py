@@ -104,7 +104,7 @@ class Emitter:
         steps = lax.div(length + (rows - 1), rows)
         total = lax.fori_loop(0, steps, step, lax.full((rows, *batch), 0.0, float)).sum(axis=0)
         if separate:
-            self.unsafe |= jnp.isnan(total).any()
+            self.unsafe |= jnp.isnan(total.sum())
         return total
 
 

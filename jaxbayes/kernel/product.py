@@ -33,7 +33,8 @@ def _reduced(
     top = jnp.maximum(logs.max(), FLOOR)
     weights = jnp.exp(logs - top)
     head = jnp.stack([jnp.asarray(emitter.unsafe, float), top])
-    return jnp.concatenate([head, weights.sum(axis=1), weights.sum(axis=0)]), weights
+    lines, along = weights @ jnp.ones(logs.shape[1]), jnp.ones(logs.shape[0]) @ weights
+    return jnp.concatenate([head, lines, along]), weights
 
 
 def _separated_tile(*arguments: Any) -> Any:

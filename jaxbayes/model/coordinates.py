@@ -5,15 +5,21 @@ Nothing is clipped, so the graph's identities can cancel a map against the logs 
 
 import math
 
+import numpy as np
+
 from jaxbayes.kernel.build import TRUE, ZERO, make
-from jaxbayes.kernel.graph import Node
+from jaxbayes.kernel.graph import Node, walk
 
 _WIDEST_LOG = 3.0
 """The prior's width on a log axis is capped here: a wider one has no meaningful sd."""
 
 
 def _is_finite(bound: Node) -> Node:
-    return TRUE if bound.varies else make("is_finite", bound)
+    """A bound that varies is finite, unless it was made from an infinite one."""
+    constants = (x.value for x in walk([bound]) if x.op == "const")
+    if bound.varies and not any(np.isinf(value).any() for value in constants):
+        return TRUE
+    return make("is_finite", bound)
 
 
 def _by_case(low: Node, high: Node, both: Node, above: Node, below: Node, neither: Node) -> Node:

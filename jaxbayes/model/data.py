@@ -7,6 +7,7 @@ numbers stay as they are, and anything that is not numeric, such as an option, p
 import inspect
 import numbers
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from jaxbayes.errors import DataError, JaxBayesError
 
 Model = Callable[..., Any]
 _KINDS = {"f": np.float64, "i": np.int64, "u": np.int64, "b": np.bool_}
+_COARSE = 1e-3
+"""Float32 data get a warning where their steps are more than this share of their spread."""
 
 
 def _is_pandas(value: Any, *kinds: str) -> bool:
@@ -94,6 +97,8 @@ def clean(name: str, value: Any) -> Any:
         return _array(name, value.astype(float).filled(np.nan))
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return value
+    if isinstance(value, jax.Array) and value.dtype == np.float32:
+        _warn_if_rounded(name, np.asarray(value))
     if isinstance(value, list | tuple | range) or hasattr(value, "__array__"):
         try:
             array = np.asarray(value)
@@ -101,6 +106,18 @@ def clean(name: str, value: Any) -> Any:
             return [clean(f"{name}[{i}]", item) for i, item in enumerate(value)]
         return _array(name, array)
     return float(value) if isinstance(value, numbers.Number) else value  # type: ignore[arg-type]
+
+
+def _warn_if_rounded(name: str, array: np.ndarray) -> None:
+    values = array[np.isfinite(array)]
+    if values.size > 1:
+        step = float(np.spacing(np.abs(values).max()))
+        if step > _COARSE * (float(values.std(dtype=float)) or 1 / _COARSE):
+            warnings.warn(
+                f"The argument {name!r} is a float32 JAX array, which has rounded it to steps of "
+                f"{step:g}. Pass the original values as a NumPy array.",
+                stacklevel=2,
+            )
 
 
 def _array(name: str, array: np.ndarray) -> np.ndarray:

@@ -46,9 +46,10 @@ def unvalidated(fn: Any) -> Any:
 
 def pointwise(fn: Any, value: Any) -> Pointwise:
     """The density of an unvalidated distribution at a value."""
-    wrapper = families.lookup(_WRAPPERS, fn)
-    if wrapper is not None:
-        return wrapper(fn, value)
+    return (families.lookup(_WRAPPERS, fn) or _plain)(fn, value)
+
+
+def _plain(fn: Any, value: Any) -> Pointwise:
     arguments = _arguments(fn)
     return Pointwise(families.log_prob(fn, value), in_support(fn, value), arguments)
 
@@ -207,5 +208,6 @@ _WRAPPERS: dict[Any, Callable[[Any, Any], Pointwise]] = {
     dist.discrete.ZeroInflatedLogits: _zero_inflated,
     dist.MixtureSameFamily: _mixture,
     dist.MixtureGeneral: _mixture,
+    dist.LogUniform: _plain,
     dist.Unit: lambda fn, value: Pointwise(fn.log_prob(value), True, {}),
 }

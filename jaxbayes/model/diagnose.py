@@ -4,20 +4,20 @@ Nothing here runs unless a quick check has already failed.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxbayes.errors import DataError, ImpossibleDataError, JaxBayesError
 from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import FALSE, broadcast, combine, joint_shape, make, nonzero
+from jaxbayes.kernel.build import FALSE, NAN, broadcast, combine, joint_shape, make, nonzero
 from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import FLOAT, Node, walk
 from jaxbayes.kernel.margins import clauses
 from jaxbayes.kernel.ops import ELEMENTWISE, REDUCTIONS
 from jaxbayes.model.plan import Plan
-from jaxbayes.model.reading import is_active
+from jaxbayes.model.reading import flatten, is_active
 from jaxbayes.model.recorder import Term
 
 Inputs = Mapping[Node, np.ndarray]
@@ -62,6 +62,8 @@ def tainted(output: Node) -> Node:
             mark = _is_nan(shapes.dot(x.params[0], *known))
         else:
             mark = combine("or", (shapes.reduction("reduce_or", arg) for arg in args), FALSE)
+        if x.op in ELEMENTWISE and x.dtype == FLOAT and not x.varies:
+            mark = make("or", mark, _is_nan(x))
         marks[x] = broadcast(mark, x.shape)
     return marks[output]
 
@@ -117,59 +119,71 @@ def _data_checks(plan: Plan) -> tuple[list[tuple[Term, str | None]], Evaluator]:
     return plan.reading.derived[key]
 
 
-def data_errors(plan: Plan, inputs: Inputs, count: int) -> Iterator[tuple[int, JaxBayesError]]:
-    """The first fault of each problem in a batch that has one."""
+def data_errors(
+    plan: Plan, inputs: Inputs, count: int, data: Mapping[str, Any]
+) -> dict[int, JaxBayesError]:
+    """The chief fault of each problem in a batch that has one. `data` are the first problem's."""
     labels, evaluator = _data_checks(plan)
-    results, done = evaluator(inputs), set()
-    for (term, requirement), flags, value in zip(labels, results, results[len(labels) :]):
+    results = evaluator(inputs)
+    concrete = [
+        str(path[0])
+        for path, value in flatten(data)
+        if path not in plan.reading.inputs and _holds_nan(value)
+    ]
+    faults: dict[int, tuple[bool, JaxBayesError]] = {}
+    for (term, requirement), flags, values in zip(labels, results, results[len(labels) :]):
         failing = np.broadcast_to(flags.any(axis=tuple(range(flags.ndim - 2)))[:, 0], count)
-        for i in set(np.flatnonzero(failing).tolist()) - done:
-            done.add(i)
-            own = {x: _problem(array, i) for x, array in inputs.items()}
+        for i in np.flatnonzero(failing).tolist():
+            if i in faults and faults[i][0]:
+                continue
+            own, value = (_problem(x, i)[..., 0, 0] for x in (flags, values))
             if requirement is None:
-                yield i, _missing(plan, term, _problem(flags, i)[..., 0, 0], own)
+                given = {x: _problem(array, i) for x, array in inputs.items()}
+                fault = _undefined(term, own, value, given, concrete)
             else:
-                message = _rule(
-                    term, requirement, _problem(flags, i)[..., 0, 0], _problem(value, i)[..., 0, 0]
+                remedy = "No value of the parameters allows this. Correct the data or the model."
+                fault = (
+                    True,
+                    ImpossibleDataError(f"{_rule(term, requirement, own, value)} {remedy}"),
                 )
-                yield (
-                    i,
-                    ImpossibleDataError(
-                        f"{message} No value of the parameters allows this. Correct the data, or change the model."
-                    ),
-                )
+            faults[i] = fault if fault[0] else faults.get(i, fault)
+    return {i: error for i, (_, error) in faults.items()}
+
+
+def _holds_nan(value: Any) -> bool:
+    return isinstance(value, float | np.ndarray) and bool(np.isnan(value).any())
 
 
 def _problem(array: np.ndarray, i: int) -> np.ndarray:
     return array if array.shape[-2] == 1 else array[..., i : i + 1, :]
 
 
-def _missing(plan: Plan, term: Term, flags: np.ndarray, inputs: Inputs) -> DataError:
-    place, _ = _where(term, flags, np.zeros(()))
+def _undefined(
+    term: Term, flags: np.ndarray, value: np.ndarray, inputs: Inputs, concrete: list[str]
+) -> tuple[bool, DataError]:
+    """Why a term is NaN, and whether that is the root cause: a broken condition may explain it."""
+    place, _ = _where(term, flags, value)
     nodes = walk([term.log_prob, term.scale, term.value])
     for x in nodes:
         # An index that is out of range has been made NaN: select(in range, index, NaN).
-        if (
-            x.op == "select"
-            and not x.varies
-            and x.args[2].value is not None
-            and not x.args[2].shape
-            and np.isnan(x.args[2].value)
-        ):
+        if x.op == "select" and not x.varies and x.args[2] is NAN:
             inside, index = (a[..., 0, 0] for a in Evaluator(x.args[:2])(inputs))
             if not inside.all() and not np.isnan(index).any():
                 names = [repr(y.params[0][0]) for y in walk([x]) if y.op == "input"]
-                return DataError(
+                return True, DataError(
                     f"Site {term.name!r} uses an index that is out of range{place}: "
                     f"{index[~inside][0]:g} from {', '.join(names) or 'the data'}. "
                     "Indices count from 0, and must be below the length of what they index."
                 )
     names = [x.params[0][0] for x in nodes if x.op == "input" and np.isnan(inputs[x]).any()]
-    if names:
-        source = f"from the argument {' or '.join(map(repr, names))}"
-    else:
-        source = "from the data, or from an index that is out of range"
-    return DataError(f"Site {term.name!r} meets NaN{place}, {source}. {_MASKING}")
+    names = names or concrete
+    source = (
+        f"from the argument {' or '.join(map(repr, names))}"
+        if names
+        else "from the model's own arrays, the log of a negative number or an index out of range"
+    )
+    error = DataError(f"Site {term.name!r} meets NaN{place}, {source}. {_MASKING}")
+    return bool(names) or _holds_nan(value), error
 
 
 def explain(plan: Plan, inputs: Inputs, points: np.ndarray) -> str:

@@ -142,6 +142,7 @@ _FORMS: dict[Any, Callable[[Any, Any], Any]] = {
     dist.NegativeBinomialLogits: _negative_binomial,
     dist.Beta: _beta,
     dist.Kumaraswamy: _kumaraswamy,
+    dist.LogUniform: lambda fn, x: -jnp.log(x) - jnp.log(jnp.log(fn.high) - jnp.log(fn.low)),
     dist.StudentT: _student,
     dist.Weibull: _weibull,
 }

@@ -73,7 +73,9 @@ class Completer:
             if isinstance(value, float | np.ndarray) and name not in self.outcomes:
                 if (bad := np.flatnonzero(np.isnan(value))).size:
                     row = np.unravel_index(bad[0], np.shape(value) or 1)[0]
-                    raise DataError(f"The input {name!r} is NaN in row {row}. Fill or drop that row.")
+                    raise DataError(
+                        f"The input {name!r} is NaN in row {row}. Fill or drop that row."
+                    )
                 if name in self.pooled and not np.array_equal(value, self.fitted[name]):
                     raise DataError(
                         f"The model pools {name!r} over its rows, as by centring it on its own mean, "

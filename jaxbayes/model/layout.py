@@ -9,7 +9,7 @@ from jaxbayes.density import Axis
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.kernel import shapes
 from jaxbayes.kernel.build import ONE, ZERO, broadcast, core, make
-from jaxbayes.kernel.graph import Node, const, node
+from jaxbayes.kernel.graph import Node, const, leaves, node
 from jaxbayes.model.coordinates import from_range, rough_box, to_range
 from jaxbayes.model.reading import Reading
 from jaxbayes.model.recorder import Latent
@@ -54,7 +54,11 @@ class Layout:
         self.mapped: set[str] = set()
         """The sites that cannot leave their support."""
         self._model_units = model_units
-        self._at_centre = shapes.Rewriter()
+        # Inside a scan, a site's distribution may depend on itself and on later sites.
+        self._unplaced = {name: x.value for name, x in reading.latents.items()}
+        self._at_centre = shapes.Rewriter(
+            {x: broadcast(ONE, x.shape) for x in self._unplaced.values()}
+        )
         self._values: list[Node] = []
         self._boxes: list[Node] = []
         for name, latent in reading.latents.items():
@@ -66,6 +70,7 @@ class Layout:
             else:
                 value, centre = self._joint(name, latent, taken)
             self.at_point.done[latent.value], self._at_centre.done[latent.value] = value, centre
+            del self._unplaced[name]
         self.values = shapes.concatenate(self._values or [const(np.zeros(0))], 0)
         """The scalars in `names`."""
         self.box = shapes.concatenate(self._boxes or [const(np.zeros((4, 0)))], 1)
@@ -95,8 +100,11 @@ class Layout:
             is_free = const((free[at] == np.arange(len(at))).reshape(whole))
             return make("select", is_free, spread, held_input(name, whole))
 
-        low, high = (own(self.at_point(end)) for end in (latent.low, latent.high))
-        usual = [own(self._at_centre(end)) for end in (latent.low, latent.high)]
+        bounds, exact = (latent.low, latent.high), latent.exact
+        if not self._unplaced.keys().isdisjoint(leaves(bounds, "latent")):
+            bounds, exact = (const(latent.low.low), const(latent.high.high)), False
+        low, high = (own(self.at_point(end)) for end in bounds)
+        usual = [own(self._at_centre(end)) for end in bounds]
         typical = [own(self._at_centre(x)) for x in latent.typical]
         centre, width = rough_box(typical, usual[0], usual[1], latent.discrete)
         value = point = self._point(shape)
@@ -108,7 +116,7 @@ class Layout:
             total = shapes.reduction("reduce_sum", broadcast(log_slope, shape))
             self.log_jacobian = make("add", self.log_jacobian, total)
             self.conditions.append(make("lt", low, high))
-            if latent.exact and not taken:
+            if exact and not taken:
                 self.mapped.add(name)
         ends = [
             const(x.low if i == 0 else x.high) if x.varies else x for i, x in enumerate((low, high))
@@ -116,7 +124,9 @@ class Layout:
         self._add_box(shape, centre, width, *ends)
         alone = value is point or not (low.varies or high.varies)
         names = scalar_names(name, whole)
-        self.blocks.append(Block(name, len(self.axes), free if alone else free[:0]))
+        self.blocks.append(
+            Block(name, len(self.axes), free if alone and bounds[0] is latent.low else free[:0])
+        )
         for i in free:
             scalar = len(self.names) if alone else None
             kind = "linear" if value is point else "log"

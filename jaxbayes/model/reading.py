@@ -160,13 +160,28 @@ def _first_that_works(model: Model, data: Mapping[str, Any], start: int) -> Read
             continue
         tried.append(abstract)
         try:
-            return _with_roles(_trace(model, data, level), model, data)
+            return _first_of_its_kind(_with_roles(_trace(model, data, level), model, data))
         except JaxBayesError:
             raise
         except Exception as error:
             failure = error
     assert failure is not None
     raise _explained(failure, data) from failure
+
+
+def _first_of_its_kind(found: Reading) -> Reading:
+    """An earlier reading with the very same nodes, if there is one, as it has its plans made."""
+    nodes, tree = jax.tree.flatten((found.terms, found.latents, found.values))
+    if any(x.op == "const" and x.size > _CACHE_ELEMENTS for x in graph.walk(nodes)):
+        return found
+    key = (
+        tuple(nodes),
+        tree,
+        tuple(found.sites.items()),
+        tuple(found.inputs.values()),
+        found.level,
+    )
+    return remember(key) or remember(key, found)
 
 
 def _explained(failure: Exception, data: Mapping[str, Any]) -> Exception:

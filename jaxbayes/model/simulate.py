@@ -31,7 +31,9 @@ def simulate(
     for name, aspects in reversed(forecast.samplers.items()) if needed else ():
         if name in needed:
             if not aspects:
-                raise JaxBayesError(f"The distribution of {name!r} needs a sample method to be drawn.")
+                raise JaxBayesError(
+                    f"The distribution of {name!r} needs a sample method to be drawn."
+                )
             steps[name] = Evaluator(list(aspects.values()))
             needed |= forecast.unknowns(list(aspects.values()))
     results = Evaluator([sites[name].value for name in out])
@@ -45,10 +47,14 @@ def simulate(
         for (name, draws), value in zip(out.items(), results(given, some)):
             value = np.broadcast_to(value[..., 0, :], (*sites[name].value.shape, tile))
             value = np.moveaxis(value, -1, 0)[: n - start]
-            draws[start : start + tile] = value if element is None else value.reshape(len(value), -1)[:, element]
+            draws[start : start + tile] = (
+                value if element is None else value.reshape(len(value), -1)[:, element]
+            )
     for name, draws in out.items():
         if np.isnan(draws).any():
-            raise JaxBayesError(f"The site {name!r} is NaN at these inputs where the posterior has mass.")
+            raise JaxBayesError(
+                f"The site {name!r} is NaN at these inputs where the posterior has mass."
+            )
     return {x: draws.astype(np.int64) if sites[x].discrete else draws for x, draws in out.items()}
 
 
@@ -76,4 +82,6 @@ def _draw(
         try:
             given[leaf] = sampler(own, *(np.broadcast_to(x, shape) for x in values)).astype(float)
         except ValueError as error:
-            raise JaxBayesError(f"The site {name!r} cannot be drawn at these inputs: {error}.") from None
+            raise JaxBayesError(
+                f"The site {name!r} cannot be drawn at these inputs: {error}."
+            ) from None

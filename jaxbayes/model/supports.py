@@ -58,6 +58,10 @@ def range_of(constraint: Any) -> Range | None:
     )
 
 
+def _is_open(end: Any) -> bool:
+    return isinstance(end, float) and math.isinf(end)
+
+
 def exact_range(fn: Any) -> Range | None:
     """The bounds of a distribution whose support is exactly a range of single numbers."""
     fn = unwrapped(fn)
@@ -66,10 +70,12 @@ def exact_range(fn: Any) -> Range | None:
     ends = exact_range(fn.base_dist)
     if ends is None or not all(type(t) in _MONOTONE for t in fn.transforms):
         return None
-    low, high = (jnp.asarray(end, float) for end in ends)
+    low, high = ends
     for t in fn.transforms:
+        if type(t) is transforms.AffineTransform and _is_open(low) and _is_open(high):
+            continue
         forward = (lambda x: apply("logistic", x)) if type(t) is transforms.SigmoidTransform else t
-        a, b = forward(low), forward(high)
+        a, b = (forward(jnp.asarray(end, float)) for end in (low, high))
         low, high = jnp.minimum(a, b), jnp.maximum(a, b)
     return Range(low, high)
 
@@ -88,7 +94,7 @@ def holds(constraint: Any, value: Any, closed: bool = False) -> Any:
     compare = "lt" if (is_open or base is constraints.positive) and not closed else "le"
     inside = apply("is_whole", value) if base.is_discrete else True
     for end, sides in ((ends.low, (ends.low, value)), (ends.high, (value, ends.high))):
-        if not (isinstance(end, float) and math.isinf(end)):
+        if not _is_open(end):
             inside = apply("and", inside, apply(compare, *sides))
     return inside
 
@@ -98,6 +104,8 @@ def in_support(fn: Any, value: Any) -> Any:
     if constraints.is_dependent(fn.support):
         return True
     inside = holds(fn.support, value, closed=isinstance(fn, _CLOSED))
+    if range_of(fn.support) is not None:
+        inside = apply("and", inside, jnp.abs(jnp.asarray(value, float)) != math.inf)
     return every(inside, fn.event_dim - elementwise(fn.support).event_dim)
 
 

@@ -320,7 +320,7 @@ def _staged(
     density, (valid, box) = plan.density.stage(inputs, count)
     density.scalars[:3, :, 0] = np.array(powers)[:, None]
     suspect = not valid.all() or np.isnan(density.scalars).any()
-    errors = dict(diagnose.data_errors(plan, inputs, count)) if suspect else {}
+    errors = diagnose.data_errors(plan, inputs, count, source.data) if suspect else {}
     values, layout = plan.values.stage(inputs, count)[0], plan.layout
     batch = (tuple(layout.names), tuple(layout.axes), density, values, box[..., 0], ())
     return Target(*batch, source, plan, inputs, powers), errors

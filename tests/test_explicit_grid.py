@@ -1,0 +1,176 @@
+"""``grid=``: the midpoint rule on exactly the given box, and the honesty of its error."""
+
+import pickle
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import sample
+from scipy import special, stats
+
+import jaxbayes as jb
+
+pytestmark = pytest.mark.filterwarnings("error::jaxbayes.GridWarning")
+X, Y = np.array([1.0, 2.0, 3.0, 5.0]), np.array([0.5, 1.4, 1.1, 2.9])
+DESIGN = np.column_stack([np.ones(4), X])
+COVARIANCE = np.linalg.inv(DESIGN.T @ DESIGN + np.eye(2) / 9)
+MEAN, SD = COVARIANCE @ DESIGN.T @ Y, np.sqrt(COVARIANCE.diagonal())
+EVIDENCE = stats.multivariate_normal(cov=np.eye(4) + 9 * DESIGN @ DESIGN.T).logpdf(Y)
+
+
+def line(x, y):
+    a, b = sample("a", dist.Normal(0, 3)), sample("b", dist.Normal(0, 3))
+    sample("y", dist.Normal(a + b * x, 1), obs=y)
+
+
+def coin(heads):
+    sample("heads", dist.Binomial(6, sample("p", dist.Uniform(0, 1))), obs=heads)
+
+
+def fit_line(a=(-8, 8, 90), b=(-8, 8, 70)):
+    """The sides are in posterior sds from the mean."""
+    sides = zip("ab", MEAN, SD, (a, b))
+    grid = {name: (m + low * s, m + high * s, n) for name, m, s, (low, high, n) in sides}
+    return jb.fit(line, {"x": X, "y": Y}, grid=grid), grid
+
+
+def true_error(post):
+    found = np.array([[post[name].mean(), post[name].std()] for name in "ab"]).T
+    return max(abs(post.log_evidence - EVIDENCE), (abs(found - [MEAN, SD]) / SD).max())
+
+
+def test_it_is_the_textbook_sum_over_exactly_those_nodes():
+    with pytest.warns(jb.GridWarning):
+        post, grid = fit_line((-1, 2, 7), (-2, 2, 5))
+    axes = [low + (high - low) * (np.arange(n) + 0.5) / n for low, high, n in grid.values()]
+    a, b = (x.ravel() for x in np.meshgrid(*axes, indexing="ij"))
+    logs = stats.norm(0, 3).logpdf([a, b]).sum(0) + stats.norm(a + b * X[:, None]).logpdf(
+        Y[:, None]
+    ).sum(0)
+    weights = special.softmax(logs)
+
+    assert post.evaluations == 35
+    assert post.log_evidence == pytest.approx(
+        special.logsumexp(logs) + np.log(np.prod([x[1] - x[0] for x in axes]))
+    )
+    assert post.grid.nodes["b"] == pytest.approx(b)
+    assert np.exp(post.grid.log_weights) == pytest.approx(weights)
+    assert post["a"].mean() == pytest.approx(weights @ a)
+    assert post.expect(lambda a, b: a * b) == pytest.approx(weights @ (a * b))
+    assert post.prob(lambda a, b: a > b) == pytest.approx(weights @ (a > b))
+    assert post.derive(lambda a, b: a - b).mean() == pytest.approx(weights @ (a - b))
+
+
+def test_a_good_box_is_exact_and_says_so():
+    post = pickle.loads(pickle.dumps(fit_line()[0]))
+    levels = np.array([0.025, 0.5, 0.9])
+
+    assert true_error(post) <= post.error < 1e-8
+    assert post["b"].ppf(levels) == pytest.approx(
+        stats.norm(MEAN[1], SD[1]).ppf(levels), abs=1e-4 * SD[1]
+    )
+
+
+def test_draws_fill_the_cells():
+    draws = fit_line()[0].sample(20_000, seed=0)["a"]
+
+    assert len(np.unique(draws)) == 20_000
+    assert stats.kstest(draws, stats.norm(MEAN[0], SD[0]).cdf).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("sides", "message"),
+    [
+        ({"a": (-8, 1.3, 90)}, "cuts the posterior off at 'a' above.*Widen"),
+        ({"b": (-3, 8, 90)}, "cuts the posterior off at 'b' below"),
+        ({"b": (20, 30, 90)}, "cuts the posterior off at 'b' below"),
+        ({"b": (-8, 8, 6)}, "too coarse along .*'b' \\(6 cells\\).*more cells"),
+        ({"a": (-900, 900, 90)}, "too coarse along 'a'"),
+    ],
+)
+def test_a_bad_box_gets_a_warning_and_its_true_error(sides, message):
+    with pytest.warns(jb.GridWarning, match=message) as caught:
+        post, _ = fit_line(**sides)
+
+    assert post.error == pytest.approx(true_error(post), rel=0.01)
+    assert caught[0].filename == __file__
+
+
+def test_the_error_is_never_much_too_small():
+    rng = np.random.default_rng(0)
+    for _ in range(25):
+        sides = [
+            (-rng.uniform(3.5, 8), rng.uniform(3.5, 8), int(rng.integers(12, 60))) for _ in "ab"
+        ]
+        with warnings.catch_warnings(action="ignore"):
+            post, _ = fit_line(*sides)
+
+        assert true_error(post) < 2 * post.error, sides
+
+
+def test_a_second_mode_outside_the_box_is_found():
+    def model(y):
+        sample("y", dist.Normal(sample("v", dist.Normal(0.5, 2)) ** 2, 0.1), obs=y)
+
+    with pytest.warns(jb.GridWarning, match="'v' below 2.5"):
+        assert jb.fit(model, {"y": 9.0}, grid={"v": (2.5, 3.5, 200)}).error > 0.3
+
+
+def test_an_improper_posterior_has_no_good_box():
+    with pytest.warns(jb.GridWarning, match="No box can hold"):
+        assert jb.fit(lambda: sample("a", jb.dist.Flat()), grid={"a": (0, 1, 10)}).error == np.inf
+
+
+@pytest.mark.parametrize("box", [(0, 1, 200), (-0.5, 1.5, 400)])
+def test_mass_on_the_edge_of_the_support_is_no_cut(box):
+    post = jb.fit(coin, {"heads": 0}, grid={"p": box})
+
+    assert abs(post.log_evidence + np.log(7)) <= post.error < 1e-3
+    assert post["p"].pdf(0.5) == pytest.approx(7 / 64, rel=1e-3)
+
+
+def test_vector_and_integer_parameters():
+    def model(y):
+        mu = sample("mu", dist.Normal(0, 1).expand([2]))
+        k = sample("k", dist.Categorical(jnp.array([0.25, 0.75])))
+        sample("y", dist.Normal(mu[k], 1), obs=y)
+
+    for extra in {}, {"k": (0, 1, 2)}, {"k": (-0.5, 1.5, 2), "mu[1]": (-8, 9, 50)}:
+        post = jb.fit(model, {"y": 1.0}, grid={"mu": (-8, 8, 48)} | extra)
+
+        assert post["k"].pmf(1) == pytest.approx(0.75)
+        assert post["mu[1]"].mean() == pytest.approx(0.375)
+    with pytest.raises(jb.JaxBayesError, match="one cell for each value"):
+        jb.fit(model, {"y": 1.0}, grid={"mu": (-8, 8, 48), "k": (0, 1, 7)})
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ([(0, 1, 5)], "must map each of \\['p'\\]"),
+        ({}, "lacks 'p'"),
+        ({"p": (0, 1, 5), "q": (0, 1, 5)}, "no parameter 'q'"),
+        ({"p": (0, 1, 5), "heads": (0, 1, 5)}, "names 'heads'"),
+        ({"p": (0, 1, 2_000_000_000)}, "limit is 1,000,000,000"),
+        ({"p": (2, 3, 5)}, "zero at every node"),
+        *[
+            ({"p": side}, "must be \\(low, high, cells\\)")
+            for side in [
+                5,
+                "abc",
+                (0, 1),
+                (1, 0, 5),
+                (0, np.inf, 5),
+                (0, np.nan, 5),
+                (0, 1, 0),
+                (0, 1, 2.5),
+                ("0", 1, 5),
+            ]
+        ],
+    ],
+)
+def test_a_malformed_grid_is_refused(grid, message):
+    with pytest.raises(jb.JaxBayesError, match=message):
+        jb.fit(coin, {"heads": 2}, grid=grid)

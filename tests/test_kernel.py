@@ -1,0 +1,219 @@
+"""The graph, its row algebra and its tiles, against JAX's own evaluation and exact arithmetic."""
+
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from jax import lax
+from scipy import special as sc
+
+from jaxbayes.dist import Flat
+from jaxbayes.kernel import special
+from jaxbayes.model.target import read
+
+RNG = np.random.default_rng(3)
+DATA = {
+    "x": RNG.normal(size=37).round(1),
+    "m": RNG.normal(size=(37, 3)),
+    "g": RNG.integers(0, 3, 37),
+}
+WIDE = RNG.normal(size=(20, 37))
+
+EXPRESSIONS = {
+    "polynomial": lambda v, x, m, g: (v[0] + v[1] * x - v[2] * x**2) ** 2 * (x - 0.2) + x**3 / v[0],
+    "matmul": lambda v, x, m, g: jnp.tanh(m @ v) - (x - m @ v) ** 2,
+    "wide matmul": lambda v, x, m, g: (
+        jnp.cos(WIDE @ (x * v[0])) + (WIDE @ WIDE.T).diagonal() * v[1]
+    ),
+    "einsum": lambda v, x, m, g: jnp.einsum("ij,j,ik->ki", m, v, m),
+    "gather": lambda v, x, m, g: -((v[g] - x) ** 2) + jnp.exp(v)[g - 1] * m[jnp.arange(37), g],
+    "gather rows": lambda v, x, m, g: (
+        jnp.take_along_axis(m * v, g[:, None], 1) + jnp.outer(v, v)[g]
+    ),
+    "index by parameter": lambda v, x, m, g: m[(v[0] > 0).astype(int) + 2] * x[jnp.argmax(v)],
+    "slices": lambda v, x, m, g: jnp.diff(x * v[0])[::-2] + jnp.pad(v, (3, 12), constant_values=2),
+    "cumulative": lambda v, x, m, g: jnp.cumsum(x * v[0])[:3] + jnp.cumprod(v) + jnp.sort(v),
+    "reductions": lambda v, x, m, g: (
+        jax.nn.logsumexp(m * v, axis=1) + (m * v).max(0).sum() + (x * v[1]).std()
+    ),
+    "where": lambda v, x, m, g: jnp.where(x > 0, v[0] - x, jnp.where(x < v[1], x, v[2] ** 2)),
+    "integers": lambda v, x, m, g: (
+        (g * 7 - 5) // 2 * v[0] + (g - 4) % 3 + (x * v[1]).astype(int) + jnp.round(v[2])
+    ),
+    "logic": lambda v, x, m, g: ((x > v[0]) ^ (g == 1)) * 1.0 + jnp.all(m > v, axis=1) + (g & 1),
+    "powers": lambda v, x, m, g: (
+        (abs(x) / jnp.exp(v[0])) ** jnp.exp(v[1]) + x ** jnp.floor(v[2] ** 2) + 2.0 ** v[0]
+    ),
+    "scatter": lambda v, x, m, g: jnp.zeros(3).at[g].add(x * v[0]) ** 2 + v.at[1].set(4.0),
+    "scan": lambda v, x, m, g: lax.scan(lambda s, t: (jnp.tanh(v[0] * s + t), s), v[1], x)[1],
+    "cond": lambda v, x, m, g: lax.cond(v[0] > 0, lambda: x * v[1], lambda: jnp.sin(x)),
+    "algebra": lambda v, x, m, g: (
+        jnp.linalg.solve(m.T @ m + jnp.diag(v**2), v) + jnp.linalg.slogdet(m.T @ m)[1]
+    ),
+    "interp": lambda v, x, m, g: jnp.interp(v, jnp.sort(m[:, 0]), x) + jnp.clip(v, -0.3, 0.4),
+    "fft": lambda v, x, m, g: jnp.abs(jnp.fft.rfft(x * v[0] + v[1])) + jnp.convolve(x, v)[:19],
+    "random": lambda v, x, m, g: jax.random.normal(jax.random.key(1), (5,)) * v[0],
+    "outer": lambda v, x, m, g: jnp.exp(-(((x[:, None] - x) * v[0]) ** 2)).T.reshape(-1),
+    "long loop": lambda v, x, m, g: sum(jnp.sin(v[0] * i) * x for i in range(150)),
+}
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_both_evaluators_agree_with_jax(name):
+    expression = EXPRESSIONS[name]
+
+    def model(x, m, g):
+        v = numpyro.sample("v", Flat(shape=3))
+        numpyro.factor("f", numpyro.deterministic("e", expression(v, x, m, g)))
+
+    target, points = read(model, DATA), np.random.default_rng(0).normal(size=(3, 5))
+    with jax.enable_x64(True):
+        exact = np.asarray(
+            jax.jit(jax.vmap(expression, (1, None, None, None)))(points, *DATA.values())
+        )
+
+    assert target.sites_at(points, ["e"])["e"] == pytest.approx(exact, rel=1e-11, abs=1e-11)
+    assert target.log_density(points) == pytest.approx(exact.reshape(5, -1).sum(1), rel=1e-10)
+
+
+def line(x, y):
+    a, b = numpyro.sample("a", Flat()), numpyro.sample("b", Flat())
+    numpyro.factor("y", -((y - a - b * x) ** 2))
+
+
+def test_squares_keep_their_digits_on_calendar_years():
+    year = np.arange(1990.0, 2030.0)
+    y = 1e6 + 0.25 * year + np.random.default_rng(0).normal(0, 0.01, 40)
+    exact = -sum((Fraction(v) - 10**6 - Fraction(t) / 4) ** 2 for t, v in zip(year, y))
+
+    found = read(line, {"x": year, "y": y}).log_density(np.array([[1e6], [0.25]]))
+
+    assert found[0] == pytest.approx(float(exact), abs=1e-12)
+
+
+def logistic(x, y):
+    a, b = numpyro.sample("a", dist.Normal(0, 3.0)), numpyro.sample("b", dist.Normal(0, 3.0))
+    numpyro.sample("y", dist.Bernoulli(logits=a + b * x), obs=y)
+
+
+def flips(rows, seed=0, digits=9):
+    rng = np.random.default_rng(seed)
+    return {"x": rng.normal(size=rows).round(digits), "y": rng.integers(0, 2, rows)}
+
+
+def exact_logistic(data, a, b):
+    z = (a[..., None] + b[..., None] * data["x"]) * (2 * data["y"] - 1)
+    return -np.logaddexp(0, -z).sum(-1) - (a**2 + b**2) / 18 - np.log(18 * np.pi)
+
+
+def test_cost_follows_the_distinct_rows():
+    assert read(line, flips(50_000)).cost == read(line, flips(50)).cost
+    assert read(logistic, flips(50_000, digits=0)).cost < read(logistic, flips(50)).cost
+
+
+@pytest.mark.parametrize(("rows", "points"), [(9, 3), (9, 700), (70_000, 40), (300, 40_001)])
+def test_tiles_of_every_size_give_the_exact_density(rows, points):
+    data, at = flips(rows), np.random.default_rng(1).normal(size=(2, points)) * 30
+    found = read(logistic, data).log_density(at)
+    some = np.linspace(0, points - 1, 40).astype(int)
+
+    assert found[some] == pytest.approx(exact_logistic(data, *at[:, some]), rel=1e-12)
+
+
+@pytest.mark.parametrize("shift", [0, 2000], ids=["separated", "would overflow"])
+def test_product_sums_equal_the_sums_of_the_nodes(shift):
+    data = flips(20)
+    data["x"] += shift
+    axes = [np.linspace(-2, 2, 301) - shift * 0.5, 0.5 + np.linspace(-2, 2, 203) / (1 + shift)]
+    exact = np.exp(exact_logistic(data, *np.meshgrid(*axes, indexing="ij")) + shift**2 / 72)
+
+    top, lines, along, _ = read(logistic, data).in_model_units().product_sums(axes)
+
+    scale = np.exp(top + shift**2 / 72)
+    assert lines * scale == pytest.approx(exact.sum(1), rel=1e-9, abs=0)
+    assert along * scale == pytest.approx(exact.sum(0), rel=1e-9, abs=0)
+
+
+@pytest.fixture
+def compiles():
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_a_model_compiles_once_whatever_its_data_constants_and_questions(compiles):
+    def with_prior(sd):
+        def model(x, y):
+            a = numpyro.sample("a", dist.Normal(0.3, sd))
+            numpyro.sample("y", dist.Poisson(jnp.exp(a * jnp.sin(x) + jnp.cos(a * x))), obs=y)
+
+        return model
+
+    points = np.linspace(-1, 1, 90)[None]
+    for sd, rows in (3.0, 23), (3.0, 29), (7.0, 23):
+        target = read(with_prior(sd), flips(rows, rows))
+        target.log_density(points), target.rounding(points), target.values(points)
+        target.tempered(prior=0.5).log_density(points)
+        target.function(lambda a: jax.nn.sigmoid(a) * jnp.arange(3))(points)
+
+    assert len(compiles) == 1
+
+
+SIZES = np.concatenate([10.0 ** np.linspace(-300, 300, 201), np.linspace(0.01, 40, 400)])
+
+
+@pytest.mark.parametrize(
+    ("name", "exact", "at"),
+    [
+        ("log", np.log, np.append(SIZES, 1 + np.linspace(-1e-3, 1e-3, 50))),
+        ("log1p", np.log1p, np.append(SIZES, -np.linspace(0, 1 - 1e-9, 50))),
+        ("softplus", lambda z: np.logaddexp(z, 0), np.append(SIZES, -SIZES[SIZES < 700])),
+        (
+            "log1mexp",
+            np.vectorize(lambda z: float(mp.log(-mp.expm1(z)) if z > -1 else mp.log1p(-mp.exp(z)))),
+            -SIZES[SIZES < 700],
+        ),
+    ],
+)
+def test_vectorised_functions_are_good_to_a_few_units_in_the_last_place(name, exact, at):
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(special.VECTORISED[name])(at))
+
+    assert found == pytest.approx(exact(at), rel=2e-15, abs=0)
+
+
+def test_vectorised_log_has_the_usual_special_values():
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(special.log)(np.array([0, np.inf, -1, np.nan, 1])))
+
+    np.testing.assert_array_equal(found, [-np.inf, np.inf, np.nan, np.nan, 0])
+
+
+def test_log_ndtr_holds_in_both_tails():
+    z = np.concatenate([-SIZES[SIZES < 1e150], SIZES[SIZES < 30], [np.inf, -np.inf]])
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(special.log_ndtr)(z))
+
+    assert found == pytest.approx(sc.log_ndtr(z), rel=1e-12, abs=0)
+
+
+def test_log_rising_does_not_cancel():
+    a, k = (x.ravel() for x in np.meshgrid(10.0 ** np.arange(-9, 40, 3), [0, 0.5, 7, 1e6]))
+    with mp.workdps(80):
+        exact = [float(mp.loggamma(mp.mpf(p) + q) - mp.loggamma(p)) for p, q in zip(a, k)]
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(special.VECTORISED["log_rising"])(a, k))
+
+    assert found == pytest.approx(exact, rel=1e-13, abs=1e-13)
+    assert special.log_rising(np, sc.gammaln, a, k) == pytest.approx(exact, rel=1e-13, abs=1e-13)
