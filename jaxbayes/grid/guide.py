@@ -64,8 +64,8 @@ class Guide:
         line, sd = guesses.which, spread(guesses.frame)[:, 0]
         rank = ragged(np.bincount(line))[1]
         means, sds = np.full((2, count, rank.max() + 1), np.nan)
-        means[line, rank] = centre = guesses.point[:, 0].clip(low, high)
-        sds[line, rank] = np.clip(sd, 1e-14 * np.abs(centre) + 1e-150, 1e148)
+        means[line, rank] = centre = np.nan_to_num(guesses.point[:, 0]).clip(low, high)
+        sds[line, rank] = np.clip(np.nan_to_num(sd), 1e-14 * np.abs(centre) + 1e-150, 1e148)
         marks = np.tile(MARKS, (*means.shape, 1))
         marks[line[slight], rank[slight]] = SLIGHT_MARKS
         return _between_marks(axis, means, sds, marks, self.reach[:, level])

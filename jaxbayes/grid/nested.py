@@ -138,7 +138,10 @@ class Builder:
             # Continue the integrand at the rate at which it falls over the last nodes.
             rows = np.flatnonzero(panels.side & side)
             end, earlier = np.abs(integrand[:, rows, last]), np.abs(integrand[:, rows, before])
-            rate = np.log(earlier / end) / rule.FRACTIONS[2]
+            apart = rule.FRACTIONS[2]
+            if self.axes[level].kind == "integer":  # twice over: without a map, tails are convex
+                apart = 2 * np.abs(u[rows, last] - u[rows, before]) / slope[rows, 0]
+            rate = np.log(earlier / end) / apart
             beyond[:, rows] += np.where(end > 1e-290, np.where(rate > 1e-3, end / rate, np.inf), 0)
         return top, sums, errors, beyond
 

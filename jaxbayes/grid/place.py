@@ -36,7 +36,7 @@ def place(
     for problem in sorted(left):
         counted, own = member(density, problem), found.of(problem)
         try:
-            tails.check_ridge(density.axes, own.peaks.take(slice(1)))
+            tails.check_ridge(counted, own.peaks.take(slice(1)))
             tree = trees.grow(counted, own, counted.values, aim, patience=patience)
         except JaxBayesError as refusal:
             yield problem, refusal

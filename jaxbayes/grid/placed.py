@@ -33,7 +33,8 @@ from jaxbayes.grid.tree import Tree
 SKETCH = 2**16
 """Evenly spread draws behind a rough answer, which is then good to about a thousandth of an sd."""
 CHECKED = np.array([0.5, 0.025, 0.975, 0.1, 0.9, 0.3, 0.7, 0.002, 0.998])
-"""The quantiles at which a CDF has to vouch for itself."""
+LEVERAGE = np.array([1, 3, 3, 1, 1, 1, 1, 3, 3])
+"""The quantiles at which a CDF has to vouch for itself, and how much its error counts at each."""
 
 
 @dataclass(frozen=True)
@@ -154,8 +155,8 @@ class Placed(Integrals):
         def build() -> Law:
             for crossings, error_at in self._crossings(function, used):
                 error = 0.0
-                for level in crossings.near(CHECKED):
-                    error = max(error, error_at(level))
+                for level, leverage in zip(crossings.near(CHECKED), LEVERAGE):
+                    error = max(error, error_at(level) * leverage)
                     if error > self.goal and crossings.many:
                         break
                 else:

@@ -60,7 +60,7 @@ def search(density: Density, which: np.ndarray) -> Found:
     line = int(np.clip(2e5 / (d * len(which) * (scout.cost + 10)), 256, 16384))
     effort = Effort(scan=256, line=line, starts=8 if d < 4 else 16)
     points, values = _scan(scout, which, effort)
-    peaks = _trusted(scout, climb(scout, *_regional_best(scout, which, points, values, effort)))
+    peaks = _trusted(scout, climb(scout, *_starts(scout, which, points, values, effort)))
     best = peaks.take(leading(peaks.which))
     rivals, probes, probed = _look_around(scout, best, effort)
 
@@ -135,14 +135,26 @@ def _regions(kinds: tuple[str, ...], n: int, most: int) -> np.ndarray:
     return members
 
 
-def _regional_best(
+def _starts(
     density: Density, which: np.ndarray, points: np.ndarray, values: np.ndarray, effort: Effort
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Starts for a climb: the best point of each region, unless nothing is known there."""
+    """Starts for a climb: the best point of each region, and the best that a valley cuts off.
+
+    A small peak in the shadow of a great one is never the best of its region. But on its slopes, a
+    step towards the great one leads down.
+    """
     members = _regions(tuple(axis.kind for axis in density.axes), values.shape[1], effort.starts)
-    index = members[np.arange(len(members)), values[:, members].argmax(axis=2)]
-    usable = np.take_along_axis(values, index, axis=1) > -np.inf
+    rows, regions = np.arange(len(which))[:, None], np.arange(len(members))
+    index = members[regions, values[:, members].argmax(axis=2)]
+    usable = values[rows, index] > -np.inf
     usable[:, 0] |= ~usable.any(axis=1)
+
+    best = points[:, rows, values.argmax(axis=1)[:, None]]
+    nearer = density.log_density(admit(density.axes, points + 0.05 * (best - points)), which)
+    apart = np.where((nearer < values - 1e-9 * np.abs(values)) & (values > FLOOR), values, -np.inf)
+    apart[rows, index] = -np.inf
+    others = members[regions, apart[:, members].argmax(axis=2)]
+    index, usable = np.hstack([index, others]), np.hstack([usable, apart[rows, others] > -np.inf])
     row, region = np.nonzero(usable)
     start = points[:, row, index[row, region]].T
     centre, width = (each.T[which[row]] for each in density.prior_box())
@@ -177,7 +189,8 @@ def _look_around(
     own, prior = _line_pattern(effort.line)
     centre, width = (each[:, peaks.which].T[:, :, None] for each in density.prior_box())
     sd = spread(peaks.frame)[:, :, None]
-    along = np.concatenate([peaks.point[:, :, None] + sd * own, centre + width * prior], axis=2)
+    spots = [peaks.point[:, :, None] + sd * own, centre + width * prior, 0 * sd, centre]
+    along = np.concatenate(spots, axis=2)
     along.sort(axis=2, kind="stable")
     n = along.shape[2]
     mirrors = _mirrors(d)
@@ -215,7 +228,7 @@ def _thorough(density: Density, peaks: Peaks) -> Peaks:
     smooth = peaks.smooth.any()
     effort = Effort(scan=size, line=size, starts=min(size // 16, 128 if smooth else 16))
     which = peaks.which[:1]
-    starts = _regional_best(density, which, *_scan(density, which, effort), effort)
+    starts = _starts(density, which, *_scan(density, which, effort), effort)
     peaks = _trusted(density, join([peaks, climb(density, *starts)]))
     visited = peaks.take(slice(0))
     for _ in range(THOROUGH_ROUNDS):

@@ -39,8 +39,8 @@ def _upsampler(cells: int) -> np.ndarray:
     return rule.interpolate(np.tile(np.arange(STENCIL), (STENCIL, 1)), np.eye(STENCIL), x[None])
 
 
-def _strands(logs: np.ndarray, cells: int) -> Strands:
-    """Strands through lattice lines (s, n), whose logs are at most 0."""
+def _strands(logs: np.ndarray, cells: int) -> tuple[Strands, np.ndarray]:
+    """Strands through lattice lines (s, n) whose logs are at most 0, and each one's error in mass."""
     logs = np.maximum(logs, np.maximum(logs.max(axis=1, keepdims=True), -600) - 90)
     padded = np.pad(logs, [(0, 0), (STENCIL // 2 - 1,) * 2], mode="reflect", reflect_type="odd")
     steps = sliding_window_view(padded, STENCIL, axis=1).reshape(-1, STENCIL) @ _upsampler(cells)
@@ -48,7 +48,9 @@ def _strands(logs: np.ndarray, cells: int) -> Strands:
     # The floor above is a kink. Its ripples are harmless while they stay near the nodes' level.
     ceiling = np.repeat(np.maximum(logs[:, 1:], logs[:, :-1]) + 1, 2 * cells, axis=1)
     np.minimum(fine[:, :-1], ceiling, out=fine[:, :-1])
-    return Strands(np.exp(fine, out=fine))
+    # The first term that the interpolation leaves out, halfway between two nodes.
+    left_out = np.abs(np.diff(logs, STENCIL)) * np.exp(logs[:, STENCIL // 2 : -(STENCIL // 2)])
+    return Strands(np.exp(fine, out=fine)), 5e-4 * cells * left_out.max(axis=1, initial=0)
 
 
 def aligned(density: Density, base: Lattice, family: Family, aim: float) -> Iterator[Laid]:
@@ -91,10 +93,11 @@ def _along_centres(lattice: Lattice, family: Family, members: np.ndarray) -> Alo
 
 def collapse(
     lattice: Lattice, family: Family, members: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, Strands, Along]:
+) -> tuple[np.ndarray, np.ndarray, Strands, Along, np.ndarray]:
     """Sum each lattice across its lines, which is right where its member is the same on them all.
 
-    Gives where that is so, the member's values along the first axis, and strands of mass 1.
+    Gives where that is so, the member's values along the first axis, strands of mass 1, the member
+    along them, and the error of their CDFs.
     """
     weights = np.exp(np.maximum(_lines(lattice), -700))
     values = family(lattice.points(), members).reshape(weights.shape)
@@ -107,9 +110,10 @@ def collapse(
         axis=1
     )
     logs = np.log(marginal / marginal.max(axis=1, keepdims=True))
-    strands = _strands(logs, CELLS["one"])
-    strands = Strands(strands.samples / strands.masses.sum(axis=1, keepdims=True))
-    return flat, centre, strands, _along_centres(lattice, family, members)
+    strands, blur = _strands(logs, CELLS["one"])
+    mass = strands.masses.sum(axis=1)
+    along = _along_centres(lattice, family, members)
+    return flat, centre, Strands(strands.samples / mass[:, None]), along, blur / mass
 
 
 def quantiles(
@@ -118,7 +122,8 @@ def quantiles(
     """Quantiles (b, len(q)) of the members that rise or fall along one direction; NaN for others."""
     result = np.full((len(base.which), len(q)), np.nan)
     for rows, lattice, _ in aligned(density, base, family, aim):
-        flat, centre, strands, along = collapse(lattice, family, rows)
+        flat, centre, strands, along, blur = collapse(lattice, family, rows)
+        flat &= blur < aim
         rising, falling = ((way * np.diff(centre, axis=1) >= 0).all(axis=1) for way in (1, -1))
         each = np.arange(len(rows))
         position = strands.find(each[:, None] + np.where(rising[:, None], q, 1 - q))[1]
@@ -135,13 +140,13 @@ def through_lattice(
         return function(points)
 
     for rows, lattice, _ in aligned(density, base, family, aim):
-        flat, _, strands, along = collapse(lattice, family, rows)
-        if flat[0]:
-            yield Crossings(strands, along, many=False), lambda _: 0.0
-            return
         for _ in range(4):
-            crossings = _across(lattice, function)
-            yield crossings, partial(_ripple, lattice, crossings)
+            flat, _, strands, along, blur = collapse(lattice, family, rows)
+            if not flat[0]:
+                yield _across(lattice, function)
+            elif blur[0] < aim / 2:
+                yield Crossings(strands, along, many=False), partial(_constant, blur[0])
+                return
             step, first, last = lattice.shape
             shape = Shape.covering(0.6 * step, step * np.array(first), step * np.array(last))
             if np.prod(shape.counts) > MOST_REFINED:
@@ -149,8 +154,12 @@ def through_lattice(
             lattice = evaluated(density, lattice._replace(shape=shape))
 
 
-def _across(lattice: Lattice, function: Function) -> Crossings:
-    """The crossings of a function along every line of one lattice."""
+def _constant(error: float, level: float) -> float:
+    return error
+
+
+def _across(lattice: Lattice, function: Function) -> tuple[Crossings, Callable[[float], float]]:
+    """The crossings along every line of one lattice. Their error shows as waves across the lines."""
     shape, frame = lattice.shape, lattice.frame[0]
     points = lattice.points().reshape(len(frame), shape.counts[0], -1)
     origins = points[:, -shape.first[0]]
@@ -159,15 +168,14 @@ def _across(lattice: Lattice, function: Function) -> Crossings:
         z = stretch(shape.step * (shape.first[0] + position / CELLS["many"]))
         return function(origins[:, strand, None] + frame[:, 0, None, None] * z)
 
-    logs = _lines(lattice)[0].T
-    strands = _strands(logs, CELLS["many"])
-    strands = Strands(np.where(strands.samples > 1e-18, strands.samples, 0))
-    return Crossings(strands, along)
+    strands, blur = _strands(_lines(lattice)[0].T, CELLS["many"])
+    crossings = Crossings(Strands(np.where(strands.samples > 1e-18, strands.samples, 0)), along)
 
+    def error_at(x: float) -> float:
+        ripple = waves(crossings.by_strand(x)[None], shape.counts[1:])[0] / 2
+        return float(ripple + blur.sum() / crossings.total / 4)
 
-def _ripple(lattice: Lattice, crossings: Crossings, x: float) -> float:
-    """The error of the CDF at ``x``, from how its terms oscillate across the lines."""
-    return float(waves(crossings.by_strand(x)[None], lattice.shape.counts[1:])[0]) / 2
+    return crossings, error_at
 
 
 def panel_samples(panels: Panels, logs: np.ndarray, cells: int) -> np.ndarray:

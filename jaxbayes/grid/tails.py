@@ -11,15 +11,17 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Axis, Density, Function
 from jaxbayes.errors import ImproperPosteriorError
-from jaxbayes.grid.peaks import Peaks, admit, spread, whiten
+from jaxbayes.grid.climb import climb
+from jaxbayes.grid.peaks import Peaks, admit, spread, triangular, whiten
+from jaxbayes.grid.views import Sections
 
 WALLS = {"linear": 1e100, "log": 300.0, "integer": 1e11}
 """A rule that went past this coordinate was stopped by the floats, if its tail had not ended."""
 LARGEST, HUGE = 1e150, 1e100
 """Where a standardised quantity is clipped, so that it has a square, and where it counts as remote."""
 DIVERGENT_SHARE = 0.2
-THINNEST = 1e-12
-"""The width of a ridge over its length, below which floats cannot tell it from an endless one."""
+THIN = 1e7
+"""The length of a ridge over its width, above which it is suspected of having no end."""
 
 
 def walls(axes: Sequence[Axis]) -> np.ndarray:
@@ -34,7 +36,7 @@ def remote_ends(
     for index, axis in enumerate(axes):
         for sign in (-1, 1):
             along = sign * points[index]
-            end = along.max()
+            end = along.max(initial=0)
             if end > beyond[index]:
                 ends[index, sign] = along > (end * 2 / 3 if axis.kind == "log" else end ** (2 / 3))
     return ends
@@ -53,14 +55,21 @@ def check_proper(
         raise improper(axes, together)
 
 
-def check_ridge(axes: Sequence[Axis], peak: Peaks) -> None:
-    """Raise if the search followed a flat ridge until rounding stopped it."""
+def check_ridge(density: Density, peak: Peaks) -> None:
+    """Raise if the search followed a ridge to the limit of rounding, and it is still level there."""
     widths = spread(peak.frame[0])
-    precision = np.linalg.norm(whiten(peak.frame, np.diag(widths)[None])[0], axis=0)
-    along = np.flatnonzero(precision > 1 / THINNEST)
-    if len(along) > 1 and not peak.smooth[0]:
+    thinness = np.linalg.norm(whiten(peak.frame, np.diag(widths)[None])[0], axis=0)
+    along = np.flatnonzero(thinness > THIN)
+    if len(along) < 2 or peak.smooth[0]:
+        return
+    order = [along[0], *(each for each in range(len(widths)) if each != along[0])]
+    lower = triangular(peak.frame[0, order])
+    further = peak.point[0, order] + np.outer([-20, 20], lower[:, 0])
+    sections = Sections(density, order, further[:, :1].T)
+    tops = climb(sections, np.arange(2), further[:, 1:], np.tile(lower[1:, 1:], (2, 1, 1)))
+    if thinness.max() > THIN**2 / 10 or tops.height.max() > peak.height[0] - 2:
         signs = np.sign(peak.frame[0, along] @ peak.frame[0, along[0]])
-        raise improper(axes, list(zip(along, signs)))
+        raise improper(density.axes, list(zip(along, signs)))
 
 
 def improper(axes: Sequence[Axis], ends: Sequence[tuple[int, int]]) -> ImproperPosteriorError:

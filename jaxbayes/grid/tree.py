@@ -153,7 +153,7 @@ def grow(
     wild = np.zeros((2, k))  # what divergent tails add to the first and second moments
     for step in range(PASSES):
         tree = Tree(axes, order, lines, columns.centre, columns.unit, np.inf)
-        if lines.log_mass[0] < FLOOR:
+        if not FLOOR < lines.log_mass[0] < np.inf:
             return tree
         if step < 3 and (columns.huge or (np.abs(_extent(lines, order)) > walls).any()):
             points, log_weights = tree.nodes()
@@ -165,7 +165,7 @@ def grow(
         if best is None or step < 3 or error + noise < best.error:
             mean, scale = columns.centre + columns.unit * mean, columns.unit * scale
             best = Tree(axes, order, lines, mean, scale, error + noise)
-        if error < max(aim - noise, noise):
+        if error < max(0.8 * aim - noise, noise):
             break
         if step:
             threshold *= np.clip(0.3 * aim / error, 0.01, 0.3)
@@ -202,5 +202,8 @@ def _moments(tree: Tree, second: bool, wild: np.ndarray) -> tuple[np.ndarray, ..
         return mean + wild[0], scale, np.append(1.0, units)
     sd = np.sqrt(np.maximum(means[k:] - mean * mean, 0))
     per_sd = np.where(wild[1] == 0, np.where(sd > 0, 1 / sd, 0), 1 / np.maximum(np.abs(mean), 1))
-    units = [[1.0], np.where(wild[0] == 0, per_sd, 0), np.where(wild[1] == 0, per_sd**2 / 2, 0)]
+    first, second_ = np.where(wild == 0, [per_sd, per_sd**2 / 2], 0)
+    # The moments are taken about a peak, so an error in a lower one spills into those above it.
+    lever = 1 + np.abs(mean) * first
+    units = [[np.nan_to_num(lever).max(initial=1) ** 2], first * lever, second_]
     return mean + wild[0], sd + wild[1] + np.abs(wild[0]), np.concatenate(units)
