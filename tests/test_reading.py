@@ -269,7 +269,7 @@ def _subsampled():
         (lambda: [sample("a", dist.Normal()) for _ in range(2)], "two sites named 'a'"),
         (lambda: 1 if sample("a", dist.Normal()) > 0 else 2, "jnp.where"),
         (lambda: sample("a", dist.ProjectedNormal(jnp.ones(3))), "no free coordinates"),
-        (lambda: sample("a", dist.Normal(0, -1.0)), "invalid scale"),
+        (lambda: sample("a", dist.Normal(0, -1.0)), "the scale of Normal must be"),
         (_subsampled, "subsample_size"),
         ("model", "must be a function"),
     ],

@@ -5,6 +5,7 @@ large one that is compiled only for a call long enough to repay it. The choice d
 alone, so the same call always gives the same numbers.
 """
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -73,12 +74,20 @@ def power_of_two(limit: float, least: int, most: int) -> int:
     return 1 << (int(min(max(limit, least), most)).bit_length() - 1)
 
 
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """Zeros that XLA on a CPU can use in place, so that padding is never even touched."""
+    size = math.prod(shape)
+    room = np.zeros(size + 8)
+    start = -room.ctypes.data % 64 // 8
+    return room[start : start + size].reshape(shape)
+
+
 def _padded(staged: Staged) -> list[np.ndarray]:
     """The arguments of a kernel, with each table padded to its capacity by rows of weight zero."""
     arrays = []
     for array, rows in zip(staged.arrays, staged.capacities):
         if rows:
-            table, array = array, np.zeros((len(array), rows, *array.shape[2:]))
+            table, array = array, _aligned_zeros((len(array), rows, *array.shape[2:]))
             array[:, : table.shape[1]] = table
         arrays.append(array)
     return [staged.scalars, *arrays]
@@ -164,9 +173,7 @@ class Runner:
         if 0 in shape:
             return np.empty(shape)
         if self.staged.scalars.shape[1] == 1:
-            return self._single(
-                points.reshape(len(points), -1 if len(points) else np.prod(shape, dtype=int))
-            ).reshape(shape)
+            return self._single(points.reshape(len(points), math.prod(shape))).reshape(shape)
         return self._batch(points, np.arange(shape[0]) if which is None else which)
 
     def _single(self, points: np.ndarray) -> np.ndarray:

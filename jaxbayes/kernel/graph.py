@@ -8,6 +8,7 @@ carries bounds on its value, so that a check such as ``exp(z) > 0`` can be settl
 import hashlib
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -92,6 +93,10 @@ def node(
 
 def const(value: Any) -> Node:
     """A constant, which holds its own copy of the value."""
+    return _number(value) if type(value) is float and value == value and value else _const(value)
+
+
+def _const(value: Any) -> Node:
     array = np.asarray(value)
     array = np.array(array, dtype=FLOAT if array.dtype.kind in "fiuV" else array.dtype, order="C")
     content = array.tobytes() if array.size <= 8 else hashlib.sha1(array).digest()
@@ -102,6 +107,9 @@ def const(value: Any) -> Node:
             made.low, made.high = float(array.min()), float(array.max())
         made.value = array
     return made
+
+
+_number = lru_cache(maxsize=256)(_const)
 
 
 def _bounds(op: str, args: tuple[Node, ...]) -> tuple[float, float]:

@@ -29,7 +29,10 @@ def knob(position: int) -> Node:
 def capacity(rows: int) -> int:
     """The rows that a table has room for. Nearby lengths share one, and so one compiled kernel."""
     bits = max(5, (rows - 1).bit_length())
-    return 1 << (bits if bits > 16 else bits | 1)
+    if bits <= 17:
+        return 1 << (bits | 1)
+    step = 1 << (bits - 3)  # a large table wastes at most a quarter of its room
+    return -(-rows // step) * step
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +95,11 @@ class Staged:
         scalars = self.scalars.copy()
         scalars[:KNOBS, :, 0] = np.asarray(knobs)[:, None]
         return replace(self, scalars=scalars)
+
+    def compact(self) -> "Staged":
+        """With no more room than these tables need, which may be a kernel of another shape."""
+        rooms = (room and capacity(a.shape[1]) for a, room in zip(self.arrays, self.capacities))
+        return replace(self, capacities=tuple(rooms))
 
     def select(self, which: np.ndarray | slice) -> "Staged":
         """Some of the problems, in this order."""

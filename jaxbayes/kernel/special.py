@@ -105,6 +105,8 @@ def log_ndtr(z: Array) -> Array:
 
 def log_rising(xp: Any, lgamma: Any, a: Any, k: Any) -> Any:
     """lgamma(a + k) - lgamma(a), without the cancellation at large a, for NumPy or JAX."""
+    if xp is np and not (a > _STIRLING_FROM).any():
+        return lgamma(a + k) - lgamma(a)
 
     def correction(x: Any) -> Any:
         r = 1 / (x * x)

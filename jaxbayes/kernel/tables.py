@@ -42,10 +42,10 @@ def distinct(shape: tuple[int, ...], count: int, *columns: np.ndarray) -> np.nda
     """
     table = _gather(shape, columns)
     problems = table.shape[1]
-    owner, row = np.nonzero(table[count:].any(axis=0))
-    merge = _repeats(table[:count])
-    table = table[:, owner, row]
-    if merge and len(row) > 1:
+    held, merge = table[count:].any(axis=0), _repeats(table[:count])
+    owner = np.repeat(np.arange(problems, dtype=np.int32), held.sum(axis=1))
+    table = table.reshape(len(table), -1) if held.all() else table[:, held]
+    if merge and len(owner) > 1:
         table = table[:, np.lexsort((*table[:count], owner) if problems > 1 else table[:count])]
         differs = (table[:count, 1:] != table[:count, :-1]).any(axis=0) | (owner[1:] != owner[:-1])
         starts = np.flatnonzero(np.concatenate([[True], differs]))

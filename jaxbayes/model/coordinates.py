@@ -4,6 +4,7 @@ Nothing is clipped, so the graph's identities can cancel a map against the logs 
 """
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -45,6 +46,7 @@ def _shift(low: Node, high: Node) -> Node:
     )
 
 
+@lru_cache(maxsize=256)
 def to_range(u: Node, low: Node, high: Node) -> tuple[Node, Node]:
     """The value at a free coordinate, and the log of its derivative."""
     z, width = make("add", u, _shift(low, high)), make("sub", high, low)
@@ -82,7 +84,10 @@ def from_range(x: Node, low: Node, high: Node) -> Node:
     return _by_case(low, high, inside, above, below, x)
 
 
-def rough_box(typical: list[Node], low: Node, high: Node, discrete: bool) -> tuple[Node, Node]:
+@lru_cache(maxsize=256)
+def rough_box(
+    typical: tuple[Node, ...], low: Node, high: Node, discrete: bool
+) -> tuple[Node, Node]:
     """A finite centre and width in free coordinates, from low, middle and high values."""
     left, middle, right = typical if discrete else (from_range(x, low, high) for x in typical)
     centre = make("select", make("is_finite", middle), middle, 0.0)

@@ -105,7 +105,7 @@ class Layout:
             bounds, exact = (const(latent.low.low), const(latent.high.high)), False
         low, high = (own(self.at_point(end)) for end in bounds)
         usual = [own(self._at_centre(end)) for end in bounds]
-        typical = [own(self._at_centre(x)) for x in latent.typical]
+        typical = tuple(own(self._at_centre(x)) for x in latent.typical)
         centre, width = rough_box(typical, usual[0], usual[1], latent.discrete)
         value = point = self._point(shape)
         middle = centre if latent.discrete else to_range(centre, *usual)[0]

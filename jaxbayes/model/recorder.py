@@ -5,6 +5,7 @@ their densities, in the model's own units, without running anything.
 """
 
 import math
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
+from numpyro.distributions.distribution import COERCIONS
 from numpyro.primitives import Messenger
 
 from jaxbayes.dist import ScalePrior
@@ -89,6 +91,29 @@ class Recorder(Messenger):
         self.latents: dict[str, Latent] = {}
         self.sites: dict[str, Site] = {}
         self.values: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        self._thread = threading.get_ident()
+        COERCIONS.append(self._construct)
+        super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        COERCIONS.remove(self._construct)
+
+    def _construct(self, kind: Any, args: Any, kwargs: Any) -> Any:
+        """Make a distribution without checking its arguments, which is done later on the graph.
+
+        NumPyro's own check compiles as it goes, and rejects a NaN in a row that is masked.
+        """
+        if threading.get_ident() != self._thread or "validate_args" in kwargs:
+            return None
+        fn = kind.__new__(kind)
+        fn._validate_args = False
+        fn.__init__(*args, **kwargs)
+        if not fn._validate_args:
+            del fn._validate_args
+        return fn
 
     def process_message(self, msg: dict[str, Any]) -> None:
         msg["stop"] = True  # handlers that are active around the call of jaxbayes see nothing

@@ -250,19 +250,16 @@ class Target(Batch):
         return self._weighted(row_weights(self._likelihood, self.rows, np.asarray(indices)))
 
     def thinned(self, cost: float) -> "Target":
-        share = max(cost - self._density.kernel.cost, cost / 2) / (
-            self.cost - self._density.kernel.cost + 1e-9
-        )
+        staged = self._density
+        by_row = self.cost - staged.kernel.cost
+        share = max(cost - staged.kernel.cost, cost / 2) / by_row if by_row else 1.0
         if share > 0.5 or self.count > 1:
             return self
-        kept = share * max(
-            array.shape[1]
-            for array, rows in zip(self._density.arrays, self._density.capacities)
-            if rows
-        )
+        kept = share * max(staged.arrays[i].shape[1] for i in staged.kernel.tables)
         values = [const(0.0) if t.value.varies else t.value for t in self._likelihood]
         outcomes = Evaluator(values)(self.inputs)
-        return self._weighted(thinning_weights(self._likelihood, self.rows, outcomes, kept))
+        thin = self._weighted(thinning_weights(self._likelihood, self.rows, outcomes, kept))
+        return replace(thin, _density=thin._density.compact())
 
     def extended(self, data: Any) -> "Target":
         """With further rows. It equals a read of all the rows, or refuses."""

@@ -11,6 +11,7 @@ from jaxbayes.kernel.build import ZERO, make
 from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import Node
 from jaxbayes.model.data import Signature, clean, hint
+from jaxbayes.model.lengths import longer_reading
 from jaxbayes.model.plan import Plan
 from jaxbayes.model.reading import Reading, model_key, parts, reading
 from jaxbayes.model.source import Source, checked, source_of
@@ -25,7 +26,7 @@ def extended_source(
     """The source and reading of the earlier rows followed by these."""
     model, old = source.model, plan.reading
     key = model_key(model)
-    if key is None or reading(model, source.data, key) is not old:
+    if key is None or old.derived.get("model") != key:
         source.reread(old.digest)
     new, unused = Signature(model).arguments(data)
     in_prior = _arguments(old, [x for t in old.terms if not t.likelihood for x in parts(t)])
@@ -43,7 +44,7 @@ def extended_source(
                 f"The new rows need one of the outcomes {sorted(outcomes)}. {hint(new, unused)}"
             )
         joined = Source(model, _appended(source.data, new, outcomes, old))
-        found = checked(reading(model, joined.data, key))
+        found = checked(longer_reading(model, joined.data, key, old))
     point = _probe(plan, inputs)
     before = _term_values(old, inputs, point)
     after = _term_values(found, found.bind(joined.data), point)
@@ -56,6 +57,7 @@ def extended_source(
                 now = now - _term_values(extra, extra.bind(alone), point)[term.name]
         if now is None or not _same(before[term.name], now):
             raise _refusal(term.name, term.likelihood)
+    found.derived["model"] = key
     return joined, found
 
 
