@@ -18,11 +18,12 @@ from jaxbayes.grid.laws import AtomLaw, Moments
 from jaxbayes.grid.peaks import Peaks, bounds, distinct, join
 from jaxbayes.grid.rule import Estimate, Law
 from jaxbayes.grid.search import Found, search
-from jaxbayes.grid.sobol.adapt import RATE, Survey, adapt
+from jaxbayes.grid.sobol.adapt import RATE, adapt
 from jaxbayes.grid.sobol.curve import Curve, CurveLaw
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
+from jaxbayes.grid.sobol.survey import Survey
 from jaxbayes.grid.sobol.tally import CONFIDENCE, Goal, Tally
 from jaxbayes.grid.sobol.threads import serially
 from jaxbayes.grid.tree import noise_at, nothing
@@ -54,7 +55,7 @@ def place(
 @serially()
 def _lay(batch: Counted, problem: int, peaks: Peaks, aim: float, patience: float) -> "SobolGrid":
     density = member(batch, problem)
-    tails.check_ridge(density.axes, peaks.take(slice(1)))
+    tails.check_ridge(density, peaks.take(slice(1)))
     goal = Goal(density.values, second=True, evidence=True)
     tally, survey = adapt(density, Mixture.on_peaks(density, peaks), goal, aim, BUDGET * patience)
     error = tally.error + float(np.median(noise_at(density, survey.peaks())))
@@ -112,7 +113,7 @@ class SobolGrid:
         aim, tally = self._reachable, Tally(self.rule, goal, self.sizes)
         tally.wild += tails.poles(self.density, self.survey.peaks(), goal.function)
         self.survey.judge(tally)
-        missed = self.survey.doubt(tally) > aim
+        missed = np.exp(tally.unseen(self.survey.beyond(tally))[1]).sum() > aim
         if not missed and tally.count * (tally.error / aim) ** RATE < 2 * self._affordable:
             tally.refine(aim, self._affordable)
         elif missed or tally.error > 3 * aim:

@@ -4,6 +4,7 @@ A node is weighed against the density of the whole mixture, whichever part laid 
 overlap, and two broad ones can guard against mass where the fitted ones do not look.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from jaxbayes.density import Density
 from jaxbayes.grid.peaks import Peaks
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE
+from jaxbayes.grid.sobol.sample import effective, log_sum, temper, thin
 from jaxbayes.grid.sobol.transport import Transport
-from jaxbayes.grid.sobol.warps import effective
 
 GUARD_SHARES = np.array([0.02, 0.004])
 """Of a widened copy of the whole posterior, and of the prior."""
@@ -20,37 +21,10 @@ GUARD_WIDTH, GUARD_FREEDOM, PEAK_FREEDOM = 1.5, 3.0, 7.0
 MOST_PARTS = 128
 NEGLIGIBLE_SHARE = 1e-7
 """Of the mass, with its leverage on the moments counted in, below which a part is dropped."""
-FIT_POINTS = 6000
+DISOWNED = 5.0
+"""How many times further than from its nearest part a point may be from another, and belong."""
+FIT_POINTS = 16000
 """The most points that one part is fitted to."""
-
-
-def log_sum(logs: np.ndarray) -> np.ndarray:
-    """``logsumexp`` over the first axis, without the overhead of SciPy's."""
-    top = np.maximum(logs.max(axis=0, initial=-np.inf), -1e300)
-    return np.log(np.exp(logs - top).sum(axis=0)) + top
-
-
-def thin(weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Indices and weights of about ``most`` points that stand for all. Heavy ones are all kept."""
-    if len(weights) <= 1.5 * most:
-        index = np.flatnonzero(weights > 1e-12 * weights.max())
-        return index, weights[index]
-    least = weights.sum() / most
-    for _ in range(3):
-        least *= max(np.minimum(weights, least).sum() / least / most, 1e-2)
-    index = np.flatnonzero(np.diff(np.floor(np.cumsum(np.minimum(weights / least, 1))), prepend=0))
-    return index, np.maximum(weights[index], least)
-
-
-def temper(logs: np.ndarray, wanted: float, base: np.ndarray | float = 0.0) -> np.ndarray:
-    """Weights ``exp(base + power * logs)``, with the highest power that leaves enough points."""
-    logs = logs - logs.max()
-    for power in 0.7 ** np.r_[:20, 20:200:4]:
-        tempered = base + power * logs
-        weights = np.exp(tempered - tempered.max())
-        if effective(weights) >= wanted:
-            break
-    return weights
 
 
 @dataclass(frozen=True)
@@ -87,12 +61,19 @@ class Mixture:
         """Roughly the nanoseconds that laying and weighing one node takes."""
         return len(self.parts[0].axes) * (50.0 + 16 * len(self.fitted))
 
-    def joined(self, others: list[Transport]) -> "Mixture":
-        mass = np.append(self.shares[: len(self.fitted)], np.full(len(others), 0.5 / len(others)))
-        return Mixture.of([*self.fitted, *others], mass, self.parts[0], self.parts[-1])
+    def joined(self, part: Transport) -> "Mixture":
+        mass = np.append(self.shares[: len(self.fitted)], 0.3)
+        return Mixture.of([*self.fitted, part], mass, self.parts[0], self.parts[-1])
 
-    def log_density(self, points: np.ndarray) -> np.ndarray:
-        return log_sum(_log_parts(self.parts, self.shares, points))
+    def alone(self, part: Transport) -> "Mixture":
+        return Mixture.of([part], np.ones(1), part, self.parts[-1])
+
+    def log_density(self, points: np.ndarray, laid_by: np.ndarray | None = None) -> np.ndarray:
+        """Given the parts that laid them, it is inf at the points that their part disowns."""
+        logs = _log_parts(self.parts, self.shares, points, len(self.fitted))
+        if laid_by is None:
+            return log_sum(logs)
+        return np.where(logs[laid_by, np.arange(len(laid_by))] > -np.inf, log_sum(logs), np.inf)
 
     def refitted(self, points: np.ndarray, logs: np.ndarray, splits: int) -> "Mixture":
         """Fit to points with log weights by EM, after splitting the parts that serve worst."""
@@ -110,7 +91,8 @@ class Mixture:
                 near = np.flatnonzero(own + logs > (own + logs).max() - 1e10)
                 near = near[own[near] > min(-12, own[near].max() - 1)]
                 wanted = min(12.0 * d, effective(np.exp(own[near])) / 4)
-                index, kept = thin(temper(logs[near], wanted, own[near]), FIT_POINTS)
+                most = int(FIT_POINTS / len(parts) ** 0.5)
+                index, kept = thin(temper(logs[near], wanted, own[near]), most)
                 parts[k] = parts[k].refitted(points[:, near[index]], kept)
         whole = parts[0]
         if len(parts) > 1:
@@ -126,13 +108,21 @@ def on_prior(density: Density) -> Transport:
 
 
 def _log_parts(
-    parts: tuple[Transport, ...] | list[Transport], shares: np.ndarray, points: np.ndarray
+    parts: Sequence[Transport], shares: np.ndarray, points: np.ndarray, rivals: int
 ) -> np.ndarray:
-    logs = np.empty((len(parts), points.shape[1]))
+    """Each of the first ``rivals`` parts leaves to the others the points far nearer to them."""
+    logs = np.full((len(parts), points.shape[1]), -np.inf)
     for start in range(0, points.shape[1], SCRAMBLES * STRIDE):
-        some = slice(start, start + SCRAMBLES * STRIDE)
-        for row, part in zip(logs, parts):
-            row[some] = part.log_density(points[:, some])
+        some, near = points[:, start : start + SCRAMBLES * STRIDE], np.ones((len(parts), 1), bool)
+        if rivals > 2:
+            away = np.array([np.abs(part.whiten(some)).max(axis=0) for part in parts[:rivals]])
+            near = np.ones((len(parts), some.shape[1]), bool)
+            near[:rivals] = away < DISOWNED * (1 + away.min(axis=0))
+        for row, part, own in zip(logs[:, start : start + SCRAMBLES * STRIDE], parts, near):
+            if own.all():
+                row[:] = part.log_density(some)
+            elif own.any():
+                row[own] = part.log_density(some.compress(own, axis=1))
     return logs + np.log(shares)[:, None]
 
 
@@ -140,7 +130,7 @@ def _membership(parts: list[Transport], shares: np.ndarray, points: np.ndarray) 
     """The log probability (parts, n) that each point belongs to each part."""
     if len(parts) == 1:
         return np.zeros((1, points.shape[1]))
-    logs = np.maximum(_log_parts(parts, shares, points), -1e4)
+    logs = np.maximum(_log_parts(parts, shares, points, len(parts)), -1e4)
     return logs - log_sum(logs)
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.grid.peaks import admit
-from jaxbayes.grid.sobol.mixture import Mixture, log_sum
+from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE, shifts, sobol
+from jaxbayes.grid.sobol.sample import log_sum
 
 KEPT_COORDINATES = 2**24
 """128 MB of points."""
@@ -24,11 +25,11 @@ DOUBTFUL = 5.0
 Piece = tuple[int, int, int]  # part, start, length
 
 
-def log_ratios(density: Density, mixture: Mixture, points: np.ndarray) -> np.ndarray:
+def log_ratios(density: Density, mixture: Mixture, points: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """The log of the posterior's density over the mixture's, at ``points`` (d, n)."""
     allowed = admit(density.axes, points.copy())
     logs = density.log_density(allowed)
-    ratios = logs - mixture.log_density(points)
+    ratios = logs - mixture.log_density(points, parts)
     ratios[~((logs > FLOOR) & (ratios < np.inf) & (allowed == points).all(axis=0))] = -np.inf
     usual = np.partition(ratios, -len(ratios) // 50)[-len(ratios) // 50]
     high = np.flatnonzero(ratios > usual + DOUBTFUL)
@@ -48,9 +49,10 @@ class Nodes:
         self._shifts = shifts(seed, len(mixture.parts), len(density.axes))
         self._logs: dict[Piece, np.ndarray] = {}
         self._points: dict[Piece, np.ndarray] = {}
+        self._kept = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_points": {}}
+        return {**self.__dict__, "_points": {}, "_kept": 0}
 
     @property
     def cost(self) -> float:
@@ -74,8 +76,8 @@ class Nodes:
         part, start, length = piece
         u = sobol(self._shifts[part], start, length)
         points = self.mixture.parts[part].forward(u.reshape(len(u), -1)).reshape(u.shape)
-        if len(self._points) * len(u) * SCRAMBLES * STRIDE < KEPT_COORDINATES:
-            self._points[piece] = points
+        if self._kept < KEPT_COORDINATES:
+            self._points[piece], self._kept = points, self._kept + points.size
         return points
 
     def batches(
@@ -84,16 +86,18 @@ class Nodes:
         """From one set of sizes to another: parts (n,), points (d, SCRAMBLES, n) and log ratios."""
         for group in self._groups(low, high):
             parts, _, lengths = np.array(group).T
+            parts = np.repeat(parts, lengths)
             points = np.concatenate([self._lay(piece) for piece in group], axis=2)
             if all(piece in self._logs for piece in group):
                 admit(self.density.axes, points)
             else:
-                logs = log_ratios(self.density, self.mixture, points.reshape(len(points), -1))
+                flat, laid_by = points.reshape(len(points), -1), np.tile(parts, SCRAMBLES)
+                logs = log_ratios(self.density, self.mixture, flat, laid_by)
                 each = np.split(logs.reshape(SCRAMBLES, -1), np.cumsum(lengths)[:-1], axis=1)
                 for piece, own in zip(group, each):
                     self._logs.setdefault(piece, own)
             logs = np.concatenate([self._logs[piece] for piece in group], axis=1)
-            yield np.repeat(parts, lengths), points, logs
+            yield parts, points, logs
 
     def log_volumes(self, sizes: np.ndarray) -> np.ndarray:
         """What turns the log ratio of a node of each part into its log weight."""
@@ -138,7 +142,7 @@ class Nodes:
             counts = rng.multinomial(size, self.mixture.shares)
             tried = [p.forward(rng.random((d, k))) for p, k in zip(self.mixture.parts, counts) if k]
             points = np.concatenate(tried, axis=1)
-            ratios = log_ratios(self.density, self.mixture, points)
+            ratios = log_ratios(self.density, self.mixture, points, np.repeat(np.arange(len(counts)), counts))
             accepted = np.flatnonzero(ratios + rng.standard_exponential(size) > ceiling)
             found.append(points[:, rng.permutation(accepted)[:missing]])
             missing -= len(accepted)

@@ -12,6 +12,7 @@ from jaxbayes.density import Function
 from jaxbayes.grid.peaks import EPS, leading
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
+from jaxbayes.grid.sobol.sample import Sample, resample
 from jaxbayes.grid.tails import HUGE
 
 CONFIDENCE = 3.0
@@ -36,8 +37,7 @@ class Tally:
     def __init__(self, nodes: Nodes, goal: Goal, sizes: np.ndarray) -> None:
         self.nodes, self.goal, self.sizes = nodes, goal, 0 * sizes
         points, logs = nodes.listed(nodes.first)
-        heavy = np.cumsum(np.exp(logs))
-        values = goal.function(points[:, np.searchsorted(heavy, (np.arange(129) + 0.5) / 129)])
+        values = goal.function(points[:, resample(logs, 129)])
         values = np.nan_to_num(values).clip(-HUGE, HUGE)
         self.centre = np.median(values, axis=1) * goal.second
         offsets = np.abs(values - self.centre[:, None])
@@ -113,6 +113,19 @@ class Tally:
             return np.hypot(1, z.max(axis=0, initial=0) / TAIL)
         z = np.where(self.wild[1, self.wild[0] == 0, None] == 0, (z / TAIL) ** 2, z / TAIL)
         return np.sqrt(1 + (z * z).sum(axis=0))
+
+    def log_share(self, points: np.ndarray) -> np.ndarray:
+        """The log share of the mass that a node at each of ``points`` (d, n) would have had."""
+        ratios = self.nodes.density.log_density(points) - self.nodes.mixture.log_density(points)
+        return np.fmin(ratios, 1e300) - np.log(self.count) - self.log_evidence
+
+    def unseen(self, sample: Sample) -> Sample:
+        """Those points, with their leverage, that stand for less mass than one node there would."""
+        points, logs = sample
+        if len(logs):
+            logs = np.where(self.log_share(points) > logs + 1, logs, -np.inf)
+            logs = logs + np.log(self.leverage(points))
+        return points[:, logs > -np.inf], logs[logs > -np.inf]
 
     def refine(self, aim: float, most: float) -> None:
         """Double the parts that pay best, until the aim is met or ``most`` nodes would be passed."""

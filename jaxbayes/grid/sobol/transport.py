@@ -8,13 +8,15 @@ takes up skew and heavy tails.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg.lapack import dtrtri
 
 from jaxbayes.density import Axis
 from jaxbayes.grid.peaks import EPS, triangular
-from jaxbayes.grid.sobol.warps import Steps, Warps, effective
+from jaxbayes.grid.sobol.sample import effective
+from jaxbayes.grid.sobol.warps import Steps, Warps
 from jaxbayes.grid.tree import natural_order
 
 SATURATION = 5.0
@@ -23,7 +25,8 @@ FREEDOM = 8.0
 """The regressions assume a Student t, so that a few remote points cannot take them over."""
 SIGNIFICANT = 4.0
 """The squared t statistic below which a coefficient is taken for noise."""
-POINTS_PER_TERM = 8.0
+POINTS_PER_TERM = 3.0
+SCORING_STEPS = 8
 WIDEST = 60.0
 """A bound on each log scale, which keeps it a float."""
 
@@ -43,14 +46,13 @@ class _Terms:
 
     def add(self, axis: int, y: np.ndarray, kind: str) -> None:
         if axis < len(self.bounded):
-            swell = 1 + y * y * SATURATION**-2
-            bounded = np.divide(y, np.sqrt(swell), out=self.bounded[axis])
+            bounded = np.maximum(np.minimum(y, SATURATION), -SATURATION, out=self.bounded[axis])
             mean = self.mean[_first_term(axis) : _first_term(axis + 1)]
             mean[0] = y
             np.multiply(self.bounded[: axis + 1], bounded, out=mean[1:-1])
             np.multiply(mean[-2], bounded, out=mean[-1])
             scale = self.scale[1 + 3 * axis : 4 + 3 * axis]
-            scale[0] = y if kind == "log" else bounded
+            scale[0] = y if kind == "log" else y.clip(-2 * SATURATION, 2 * SATURATION)
             scale[1], scale[2] = np.log(1 + y * y / 4), mean[-1]
 
 
@@ -87,10 +89,14 @@ class Transport:
         back = np.argsort(self.order)
         return self.centre[back], self.lower[back]
 
+    @cached_property
+    def _whitening(self) -> tuple[np.ndarray, np.ndarray]:
+        back = np.argsort(self.order)
+        return _inverse(self.lower)[:, back], self.centre[back, None]
+
     def whiten(self, points: np.ndarray) -> np.ndarray:
-        offsets = points[self.order] - self.centre[:, None]
-        inverse = solve_triangular(self.lower, np.eye(len(offsets)), lower=True, check_finite=False)
-        return inverse @ offsets
+        inverse, centre = self._whitening
+        return inverse @ (points - centre)
 
     def forward(self, u: np.ndarray) -> np.ndarray:
         """Carry points (d, n) of the unit cube to the coordinates of the density."""
@@ -144,7 +150,7 @@ class Transport:
             offsets = y - mean[:, None]
             shape = (offsets * robust) @ offsets.T / robust.sum()
             root = np.linalg.cholesky(shape + np.diag(1e-12 * shape.diagonal() + 0.3 / count))
-            distance = ((np.linalg.inv(root) @ offsets) ** 2).sum(axis=0)
+            distance = ((_inverse(root) @ offsets) ** 2).sum(axis=0)
             robust = weights * np.minimum(1, (3 * d + 10) / distance) ** 1.5
         centre, frame = self.outline()
         return Transport.around(self.axes, centre + frame @ mean, frame @ root, freedom)
@@ -165,6 +171,10 @@ class Transport:
         return replace(new, steps=steps, warps=warps, bends=(means, scales))
 
 
+def _inverse(lower: np.ndarray) -> np.ndarray:
+    return dtrtri(lower, lower=1)[0]
+
+
 def _regress(
     y: np.ndarray, of_mean: np.ndarray, of_scale: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -172,27 +182,35 @@ def _regress(
     count = effective(weights)
     mean, scale = np.zeros(len(of_mean)), np.zeros(len(of_scale))
     gram = (of_scale * weights) @ of_scale.T
+    basis = _basis(gram)
     offset, shrink = y, np.ones(len(y))
-    for _ in range(4):
-        for _ in range(3):
+    for _ in range(SCORING_STEPS):
+        for _ in range(SCORING_STEPS):
             square = (offset * shrink) ** 2
-            score = ((FREEDOM + 1) * square / (FREEDOM - 2 + square) - 1) * 0.6
-            scale = _solve(gram, of_scale @ (weights * score) + gram @ scale, count * 1.5)
+            score = ((FREEDOM + 1) * square / (FREEDOM - 2 + square) - 1) * 0.65
+            moments = of_scale @ (weights * score) + gram @ scale
+            old, scale = scale, _solve(basis, moments, count * 1.5)
             shrink = np.exp(-(scale @ of_scale).clip(-WIDEST, WIDEST))
+            if (scale - old) @ gram @ (scale - old) < 2e-3:
+                break
         precision = weights * shrink**2 * (FREEDOM + 1) / (FREEDOM - 2 + (offset * shrink) ** 2)
         rooted = of_mean * np.sqrt(precision)
-        old, mean = mean, _solve(rooted @ rooted.T, of_mean @ (precision * y), count)
-        offset = y - mean @ of_mean
-        if precision @ ((mean - old) @ of_mean) ** 2 < 0.05:
+        mean = _solve(_basis(rooted @ rooted.T), of_mean @ (precision * y), count)
+        old, offset = offset, y - mean @ of_mean
+        if precision @ (offset - old) ** 2 < 0.03:
             break
     return mean, scale, offset * shrink
 
 
-def _solve(gram: np.ndarray, moments: np.ndarray, count: float) -> np.ndarray:
-    """Least squares, in which each term keeps only what it clearly adds to those before it."""
+def _basis(gram: np.ndarray) -> np.ndarray:
+    """Rows that make each term orthonormal to those before it."""
     unit = np.sqrt(gram.diagonal()) + 1e-150
-    root = np.linalg.cholesky(gram / np.outer(unit, unit) + 1e-9 * np.eye(len(gram)))
-    effects = solve_triangular(root, moments / unit, lower=True, check_finite=False)
+    return _inverse(np.linalg.cholesky(gram / np.outer(unit, unit) + 1e-10 * np.eye(len(gram)))) / unit
+
+
+def _solve(basis: np.ndarray, moments: np.ndarray, count: float) -> np.ndarray:
+    """Least squares, in which each term keeps only what it clearly adds to those before it."""
+    effects = basis @ moments
     keep = np.maximum(1 - (SIGNIFICANT / (count * effects**2 + 1e-100)) ** 2, 0)
     keep[0] = 1
-    return solve_triangular(root.T, effects * keep, check_finite=False) / unit
+    return (effects * keep) @ basis

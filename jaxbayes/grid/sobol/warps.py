@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxbayes.density import Axis
 from jaxbayes.grid.peaks import bounds
+from jaxbayes.grid.sobol.sample import effective
 
 STEP = 0.04
 KNOTS = STEP * np.arange(-450, 451)
@@ -21,11 +22,6 @@ SPARSE = 12.0
 """The effective points in a tail below which it is smoothed broadly."""
 LISTED = 600
 """An integer axis with no more values than this gives each its own probability."""
-
-
-def effective(weights: np.ndarray) -> float:
-    """Kish's effective number of points."""
-    return float(weights.sum() ** 2 / (weights @ weights + 1e-300))
 
 
 class Warps(NamedTuple):

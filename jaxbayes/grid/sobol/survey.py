@@ -1,0 +1,55 @@
+"""What the outskirts say about a round: whether it is proper, which moments exist, what it missed."""
+
+from functools import cached_property
+
+import numpy as np
+
+from jaxbayes.grid import tails
+from jaxbayes.grid.peaks import Peaks, spread, triangular
+from jaxbayes.grid.sobol import outskirts
+from jaxbayes.grid.sobol.sample import Sample, joined, log_sum, resample
+from jaxbayes.grid.sobol.tally import TAIL, Tally
+
+HEAVY = 0.15
+"""The share of a moment from beyond the bulk at which it may well not exist."""
+
+
+class Survey:
+    """The bulk of a posterior as a few equal draws, and the outskirts around it."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.density, self.log_evidence = tally.nodes.density, tally.log_evidence
+        self.points, self.logs = tally.nodes.listed(tally.nodes.at_most(tally.sizes, 2**14))
+        self.draws = self.points[:, resample(self.logs, 256)]
+        self.straight = outskirts.straight(self.density, self.draws)
+
+    @cached_property
+    def curved(self) -> Sample:
+        return outskirts.curved(self.density, self.draws, self.log_evidence)
+
+    def beyond(self, tally: Tally) -> Sample:
+        """The outskirts, in as much detail as the tails of the quantities call for."""
+        z = np.abs(tally.z(self.points))
+        moment = z ** (1 + tally.goal.second) * np.exp(self.logs)
+        remote = (moment * (z > 2 * TAIL * (1 if tally.goal.second else 3))).sum(axis=1)
+        if not (remote > HEAVY * moment.sum(axis=1)).any():
+            return self.straight
+        return joined(self.straight, self.curved)
+
+    def judge(self, tally: Tally) -> None:
+        """Raise if the posterior is improper, and else tell the tally which moments diverge."""
+        points, logs = joined((self.points, self.logs), self.beyond(tally))
+        logs = logs - log_sum(logs)
+        tails.check_proper(self.density.axes, points, logs, tails.walls(self.density.axes))
+        wild = np.array(tails.divergence(self.density.axes, points, logs, tally.z(points)))
+        tally.wild = tally.wild + wild
+        tally.judge()
+
+    def peaks(self) -> Peaks:
+        """A few places in the bulk, each with its overall shape."""
+        point = self.draws[:, 16::32].T
+        low, centre, high = np.quantile(self.draws, [0.02, 0.5, 0.98], axis=1, keepdims=True)
+        frame = triangular(self.draws.clip(low, high) - centre) / np.sqrt(self.draws.shape[1])
+        frame += np.diag(1e-9 * spread(frame) + 0.3 * (high == low)[:, 0])
+        height, which = self.density.log_density(point.T), np.zeros(len(point), int)
+        return Peaks(which, point, np.tile(frame, (len(point), 1, 1)), height, which > 0)
