@@ -1,7 +1,7 @@
 """Solve a target on a box that the user gave, and say how good that box is.
 
-The rule's own sums give a quick and pessimistic error, and a search looks for peaks outside the box.
-If either gives cause for doubt, the error is measured against the self-placing grid instead.
+The rule's own sums give a quick and pessimistic error, and a search looks for peaks outside the
+box. If either gives cause for doubt, the error is measured against the self-placing grid.
 """
 
 import inspect
@@ -34,7 +34,7 @@ _SCOUT_COST = 400.0
 
 
 def solve_on_box(target: Target, grid: Any, tick: Tick | None = None) -> tuple[Target, Grid]:
-    """The midpoint rule for ``grid=``, and the target in the model's units that its nodes belong to."""
+    """The midpoint rule for ``grid=``, and the target, in model units, that it is laid on."""
     target, flat = target.in_model_units(False), target.in_model_units()
     box = _box(flat, grid)
     sums = Product(*flat.product_sums([side.nodes() for side in box], tick))
@@ -150,7 +150,7 @@ def _judge(target: Target, rule: Midpoint, sums: Product) -> tuple[float, str]:
             cut = _mass_outside(target, truth, rule.box)
             # A mean or an sd feels a tail some tens of times more than the evidence does.
             if cut.sum() > min(error / 100, 1e-3) or not math.isfinite(error):
-                coarse, cut = 0 * coarse, cut + 1e-300 * np.isinf(shifts).any(axis=0)[:, None]
+                coarse, cut = 0 * coarse, cut + 1e-300 * np.isinf(shifts.max(axis=0))[:, None]
             else:
                 cut = 0 * cut
     return float(error), _complaint(rule, coarse, cut)

@@ -1,4 +1,4 @@
-"""Each family's log density, through a Target, against SciPy or mpmath: in the bulk and the tails."""
+"""Each family's log density against SciPy or mpmath, in the bulk and in the tails."""
 
 import math
 

@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from scipy import special as sc
 
 from jaxbayes.dist import Flat
@@ -59,6 +60,8 @@ EXPRESSIONS = {
     "fft": lambda v, x, m, g: jnp.abs(jnp.fft.rfft(x * v[0] + v[1])) + jnp.convolve(x, v)[:19],
     "random": lambda v, x, m, g: jax.random.normal(jax.random.key(1), (5,)) * v[0],
     "outer": lambda v, x, m, g: jnp.exp(-(((x[:, None] - x) * v[0]) ** 2)).T.reshape(-1),
+    "bits": lambda v, x, m, g: jnp.ldexp(*jnp.frexp(x * v[0])) + jnp.copysign(x, v[1]),
+    "while": lambda v, x, m, g: lax.while_loop(lambda s: s < 9, lambda s: 2 * s + 1, v[0] ** 2),
     "long loop": lambda v, x, m, g: sum(jnp.sin(v[0] * i) * x for i in range(150)),
 }
 
@@ -79,6 +82,17 @@ def test_both_evaluators_agree_with_jax(name):
 
     assert target.sites_at(points, ["e"])["e"] == pytest.approx(exact, rel=1e-11, abs=1e-11)
     assert target.log_density(points) == pytest.approx(exact.reshape(5, -1).sum(1), rel=1e-10)
+
+
+def test_an_adaptive_solver_gives_up_on_absurd_parameters():
+    def model(t):
+        rate = numpyro.sample("rate", Flat())
+        numpyro.factor("f", odeint(lambda y, _, k: -k * y, 1.0, t, rate))
+
+    t = np.arange(5.0)
+    found = read(model, {"t": t}).log_density(np.array([[0.5, 1e12]]))
+
+    assert found == pytest.approx([np.exp(-0.5 * t).sum(), -np.inf], rel=1e-6)
 
 
 def line(x, y):

@@ -177,11 +177,13 @@ class Midpoint:
         for points, weights in self._weighted():
             values = np.reshape(function(points), (-1, len(weights)))
             signs = 1 - 2 * (np.floor((points - origin) / widths)[smooth].sum(axis=0) % 2)
-            totals = totals + [
-                values @ weights,
-                abs(values) @ weights,
-                values @ (signs * weights) * any(smooth),
-            ]
+            totals = totals + np.array(
+                [
+                    values @ weights,
+                    abs(values) @ weights,
+                    values @ (signs * weights) * any(smooth),
+                ]
+            )
         return Estimate(totals[0], self.error * totals[1] + abs(totals[2]))
 
     def probability(self, event: Function) -> Estimate:

@@ -127,4 +127,9 @@ def is_elementwise(x: Node) -> bool:
 
 def nonzero(x: Node) -> Node:
     x, shape = core(x), x.shape
-    return broadcast(x.args[0] if x.op == "number" else make("not", make("eq", x, 0.0)), shape)
+    return broadcast(
+        x.args[0]
+        if x.op == "number" and x.args[0].dtype == BOOL
+        else make("not", make("eq", x, 0.0)),
+        shape,
+    )

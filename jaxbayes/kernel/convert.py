@@ -10,6 +10,7 @@ import math
 import string
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jax.extend import core
 
 from jaxbayes.kernel import shapes
 from jaxbayes.kernel.build import ONE, ZERO, broadcast, combine, fold, make, nonzero
-from jaxbayes.kernel.foreign import Foreign, graph_dtype, is_native
+from jaxbayes.kernel.foreign import Foreign, is_native
 from jaxbayes.kernel.graph import BOOL, FLOAT, Node, const, node
 from jaxbayes.kernel.ops import ELEMENTWISE, PREDICATES, REDUCTIONS
 
@@ -103,21 +104,25 @@ def _equation(equation: Any, args: list[Node]) -> Node | Sequence[Node]:
         if params["op"] == "latent":
             return node("latent", (), (params["name"],), params["shape"])
         return make(params["op"], *(args if params["op"] in ("and", "or") else map(_number, args)))
+    bits = name == "bitcast_convert_type" or any(arg.dtype == np.int64 for arg in args)
     if all(is_native(var.aval.dtype) for var in (*equation.invars, *equation.outvars)):
         if name in _CALLS:
             return _call(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], args)
-        if name in _UNCHANGED:
+        if name in _UNCHANGED or not outputs:
             return args
         whole = np.issubdtype(outputs[0].dtype, np.integer)
         if name == "convert_element_type" and whole and equation.invars[0].aval.dtype.kind == "f":
             return make("trunc", args[0])
-        made = _arithmetic(name, args, params, whole) or _movement(name, args, params, outputs[0])
-        if made is not None:
+        if not bits and (
+            made := _arithmetic(name, args, params, whole)
+            or _movement(name, args, params, outputs[0])
+        ):
             return made
-    call = node("foreign", tuple(args) or (ZERO,), (Foreign(equation),))
+    foreign = Foreign(equation, bits)
+    call = node("foreign", tuple(args) or (ZERO,), (foreign,))
     return [
-        node("result", (call,), (i,), aval.shape, graph_dtype(aval.dtype))
-        for i, aval in enumerate(outputs)
+        node("result", (call,), (i,), aval.shape, dtype)
+        for i, (aval, dtype) in enumerate(zip(outputs, foreign.results))
     ]
 
 
@@ -130,7 +135,7 @@ def _call(closed: Any, args: list[Node]) -> Node | Sequence[Node]:
 
 
 def _number(x: Node) -> Node:
-    return make("number", x) if x.dtype == BOOL else x
+    return x if x.dtype == FLOAT else make("number", x)
 
 
 def _power(x: Node, n: int) -> Node:
@@ -197,8 +202,8 @@ def _movement(name: str, args: list[Node], params: dict[str, Any], out: Any) -> 
     if name in ("reshape", "squeeze") and (name == "squeeze" or params["dimensions"] is None):
         return shapes.reshape(x, out.shape)
     if name == "slice":
-        steps = params["strides"] or [1] * x.ndim
-        for axis, ends in enumerate(zip(params["start_indices"], params["limit_indices"], steps)):
+        strides = params["strides"] or [1] * x.ndim
+        for axis, ends in enumerate(zip(params["start_indices"], params["limit_indices"], strides)):
             x = shapes.cut(x, axis, *map(int, ends))
         return x
     if name == "rev":
@@ -207,7 +212,7 @@ def _movement(name: str, args: list[Node], params: dict[str, Any], out: Any) -> 
         return x
     if name == "split":
         ends = np.cumsum([0, *params["sizes"]]).tolist()
-        return [shapes.cut(x, params["axis"], i, j) for i, j in zip(ends, ends[1:])]
+        return [shapes.cut(x, params["axis"], i, j) for i, j in pairwise(ends)]
     if name == "unstack":
         return [shapes.index(x, params["axis"], i) for i in range(x.shape[params["axis"]])]
     if name == "pad" and all(min(p) >= 0 and not p[2] for p in params["padding_config"]):

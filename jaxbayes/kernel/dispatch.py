@@ -36,14 +36,15 @@ _LINE = 16
 """The fewest points of one problem that go together in a tile of a batch."""
 _ACCELERATOR_SCALE = 64
 """How many times larger a tile is on an accelerator, which needs that many points to be busy."""
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     # Tiles run on threads of their own, so XLA splitting each step among threads only adds waits.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Tile = Callable[..., Any]
 """Traces one tile: ``(kernel's output, *arguments)`` to its results."""
 
@@ -98,7 +99,7 @@ class Runner:
 
     def __init__(self, staged: Staged, device: Any = None) -> None:
         self.staged = staged
-        self.device = device or jax.config.jax_default_device or jax.local_devices()[0]
+        self.device = device or jax.default_device.value or jax.local_devices()[0]
         if isinstance(self.device, str):
             self.device = jax.local_devices(backend=self.device)[0]
         self._on_host, self._cost = self.device.platform == "cpu", staged.cost

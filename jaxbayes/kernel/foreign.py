@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxbayes.kernel import loops
 from jaxbayes.kernel.graph import BOOL, FLOAT
 from jaxbayes.kernel.ops import batch_shape
 
@@ -30,11 +31,16 @@ def is_native(dtype: Any) -> bool:
 class Foreign:
     """One equation of a jaxpr, as a function of graph values."""
 
-    def __init__(self, equation: Any) -> None:
+    def __init__(self, equation: Any, bits: bool) -> None:
+        """With `bits`, whole results are bit patterns, which keep their type."""
+        self.results = [
+            t if bits and t in (np.int32, np.int64) else graph_dtype(t)
+            for t in (var.aval.dtype for var in equation.outvars)
+        ]
         self.primitive, self.params = equation.primitive, equation.params
         self.dtypes = [var.aval.dtype for var in equation.invars]
         self.work = _work(equation)
-        content = (self.primitive.name, _describe(self.params), self.dtypes)
+        content = (self.primitive.name, _describe(self.params), self.dtypes, self.results)
         self.key = hashlib.sha1(repr(content).encode()).hexdigest()
 
     def __hash__(self) -> int:
@@ -48,9 +54,8 @@ class Foreign:
 
     def _single(self, *values: Any) -> list[Any]:
         cast = (v if v.dtype == t else v.astype(t) for v, t in zip(values, self.dtypes))
-        results = self.primitive.bind(*cast, **self.params)
-        results = results if self.primitive.multiple_results else [results]
-        return [r.astype(FLOAT) if graph_dtype(r.dtype) == FLOAT else r for r in results]
+        results = loops.bind(self.primitive, self.params, *cast)
+        return [r.astype(FLOAT) if t == FLOAT else r for r, t in zip(results, self.results)]
 
     def traced(self, *values: Any) -> list[Any]:
         """The results, inside a JAX trace."""

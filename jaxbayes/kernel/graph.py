@@ -25,7 +25,6 @@ _RANGES = {
     **dict.fromkeys(("logistic", "ndtr"), (TINY, 1.0)),
     **dict.fromkeys(("sin", "cos", "tanh", "erf", "sign"), (-1.0, 1.0)),
     **dict.fromkeys(("log_ndtr", "log1mexp"), (-math.inf, 0.0)),
-    "number": (0.0, 1.0),
 }
 _MOVES = {"broadcast", "reshape", "transpose", "slice", "index", "take", "reduce_max", "reduce_min"}
 
@@ -61,7 +60,7 @@ class Node:
 
     def equals(self, number: float) -> bool:
         """Whether this is that scalar constant."""
-        return self.op == "const" and not self.shape and self.low == number
+        return self.op == "const" and not self.shape and self.low == self.high == number
 
     def __repr__(self) -> str:
         return f"<{self.op}{list(self.shape)} of {[arg.op for arg in self.args]}>"
@@ -98,8 +97,13 @@ def const(value: Any) -> Node:
 
 def _const(value: Any) -> Node:
     array = np.asarray(value)
-    array = np.array(array, dtype=FLOAT if array.dtype.kind in "fiuV" else array.dtype, order="C")
-    content = array.tobytes() if array.size <= 8 else hashlib.sha1(array).digest()
+    # A whole number that a float would round is a bit pattern, for foreign primitives alone.
+    bits = (
+        array.dtype.kind in "iu" and array.size and max(-int(array.min()), int(array.max())) > 2**53
+    )
+    numeric = array.dtype.kind in "fiuV" and not bits
+    array = np.array(array, dtype=FLOAT if numeric else array.dtype, order="C")
+    content = array.tobytes() if array.size <= 8 else hashlib.sha1(array.data).digest()
     made = node("const", (), (content,), array.shape, array.dtype)
     if made.value is None:
         array.flags.writeable = False
@@ -120,6 +124,8 @@ def _bounds(op: str, args: tuple[Node, ...]) -> tuple[float, float]:
     if not args:
         return _UNBOUNDED
     a, b = args[0], args[-1]
+    if op == "number" and a.dtype == BOOL:
+        return 0.0, 1.0
     if op == "between":
         return args[1].low, args[2].high
     if op in _MOVES:

@@ -1,7 +1,7 @@
 """The identities that `build.make` applies to whatever varies from point to point.
 
-A pattern is a name, a number or ``(op, *patterns)``; sums and products match in either order. A rule
-may decline by returning None.
+A pattern is a name, a number or ``(op, *patterns)``; sums and products match in either order.
+A rule may decline by returning None.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxbayes.kernel import shapes
 from jaxbayes.kernel.build import FALSE, MAX_DEPTH, ONE, RULES, TRUE, Rule, make
-from jaxbayes.kernel.graph import Node, const
+from jaxbayes.kernel.graph import BOOL, Node, const
 
 
 def _rule(pattern: tuple[Any, ...], result: Any, when: Any = None) -> None:
@@ -98,7 +98,7 @@ _rule(("log", ("ndtr", "z")), ("log_ndtr", "z"))
 _rule(("log", ("neg", ("expm1", "z"))), ("log1mexp", "z"))
 _rule(("log", ("sqrt", "a")), ("mul", 0.5, ("log", "a")))
 _rule(("log", ("square", "a")), ("mul", 2, ("log", ("abs", "a"))))
-_rule(("log", ("number", "c")), ("select", "c", 0, -math.inf))
+_rule(("log", ("number", "c")), ("select", "c", 0, -math.inf), lambda c: c.dtype == BOOL)
 _rule(("log", ("add", 1, "a")), ("log1p", "a"))
 _rule(("log", ("sub", 1, "a")), ("log1p", ("neg", "a")))
 _rule(("log", ("add", ("exp", "a"), ("exp", "b"))), ("logaddexp", "a", "b"))

@@ -46,7 +46,7 @@ def _plain_tile(*arguments: Any) -> Any:
 
 
 def _even(total: int, most: int, parts: int = 1) -> int:
-    """The size, at most `most`, that cuts a total into equal pieces, a multiple of `parts` of them."""
+    """The size, up to `most`, that cuts a total evenly into a multiple of `parts` pieces."""
     pieces = -(-total // (max(most, 1) * parts)) * parts
     return -(-total // pieces)
 

@@ -38,7 +38,7 @@ Atom = tuple[Node, Node]
 
 def is_embedded(x: Node) -> bool:
     """Whether a constant is compiled in. Others are arguments, so new values compile nothing."""
-    return x.op == "const" and not x.shape and x.low in _EMBEDDED
+    return x.op == "const" and not x.shape and x.low == x.high and x.low in _EMBEDDED
 
 
 def algebra() -> shapes.Rewriter:

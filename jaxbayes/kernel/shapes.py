@@ -176,7 +176,7 @@ def dot(formula: str, a: Node, b: Node) -> Node:
     lengths = dict(zip(left + right, a.shape + b.shape))
     summed = [letter for letter in left if letter not in result]
     shape = tuple(lengths[letter] for letter in result)
-    if result and not ((a.varies or b.varies) and math.prod(map(lengths.get, summed)) <= SHORT):
+    if result and not ((a.varies or b.varies) and math.prod(lengths[c] for c in summed) <= SHORT):
         return fold("dot", (a, b), (formula,), shape, FLOAT)
     layout = [*result, *summed]
 
@@ -215,7 +215,7 @@ def move(x: Node, args: Sequence[Node]) -> Node:
     return MOVES[x.op](x, *args)
 
 
-MOVES: dict[str, Callable[..., Node]] = {
+MOVES: dict[str, Any] = {
     "broadcast": lambda x, a: broadcast(a, x.shape),
     "reshape": lambda x, a: reshape(a, x.shape),
     "transpose": lambda x, a: transpose(a, x.params),

@@ -38,12 +38,16 @@ def _horner(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
+def _coefficients(series: Any) -> list[float]:
+    return series.convert(kind=Polynomial).coef.tolist()
+
+
 @cache
 def _atanh_series(limit: float, degree: int) -> list[float]:
     """Coefficients in s**2 of (2 atanh(s) - 2 s) / s**3, economised for s up to the limit."""
     taylor = Polynomial([2 / (2 * k + 3) for k in range(30)])
     short = taylor.convert(kind=Chebyshev, domain=[0, limit**2]).truncate(degree + 1)
-    return short.convert(kind=Polynomial).coef.tolist()
+    return _coefficients(short)
 
 
 def _twice_atanh(s: Array, limit: float, degree: int) -> Array:
@@ -87,7 +91,7 @@ def _tail_series() -> list[float]:
         t = (y + 1) / 2
         return special.erfcx((4 / t - 4) * math.sqrt(0.5)) / (2 * t)
 
-    return Chebyshev.interpolate(scaled, 21).convert(kind=Polynomial).coef.tolist()
+    return _coefficients(Chebyshev.interpolate(scaled, 21))
 
 
 def log_ndtr(z: Array) -> Array:

@@ -1,7 +1,7 @@
 """The two summaries of data that row sums run on: a table of distinct rows, and a QR factor.
 
-Both take weighted columns that broadcast to the shape of the rows, and serve a batch of data sets at
-once. A row of weight zero is ignored, whatever it holds.
+Both take weighted columns that broadcast to the shape of the rows, and serve a batch of data sets
+at once. A row of weight zero is ignored, whatever it holds.
 """
 
 import math
@@ -25,10 +25,29 @@ def _gather(shape: tuple[int, ...], columns: Sequence[np.ndarray]) -> np.ndarray
     return table.reshape(len(columns), problems, math.prod(shape))
 
 
+def _held_rows(
+    shape: tuple[int, ...], count: int, columns: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that have any weight, as ``(columns, rows)``, and how many each problem has."""
+    full = (*shape, max(column.shape[-2] for column in columns), 1)
+    order = (len(shape), *range(len(shape)), len(shape) + 1)
+    held = np.zeros(full, bool)
+    for weight in columns[count:]:
+        held |= weight != 0
+    held = held.transpose(order)
+    counts = held.reshape(len(held), -1).sum(axis=1)
+    table = np.empty((len(columns), counts.sum()))
+    for row, column in zip(table, columns):
+        row[:] = (column if column.shape == full else np.broadcast_to(column, full)).transpose(
+            order
+        )[held]
+    return table, counts
+
+
 def _repeats(keys: np.ndarray) -> bool:
     if keys.shape[-1] <= _SAMPLE:
         return True
-    sample = keys[:, 0, np.random.default_rng(0).choice(keys.shape[-1], _SAMPLE, replace=False)]
+    sample = keys[:, np.random.default_rng(0).choice(keys.shape[-1], _SAMPLE, replace=False)]
     sample = sample[:, np.lexsort(sample)]
     pairs = (sample[:, 1:] == sample[:, :-1]).all(axis=0).sum()
     # If each row comes m times in all, the sample holds (m - 1) * _SAMPLE**2 / (2 * rows) pairs.
@@ -40,12 +59,10 @@ def distinct(shape: tuple[int, ...], count: int, *columns: np.ndarray) -> np.nda
 
     The result is ``(columns, rows, problems, 1)``, with rows of weight zero only as padding.
     """
-    table = _gather(shape, columns)
-    problems = table.shape[1]
-    held, merge = table[count:].any(axis=0), _repeats(table[:count])
-    owner = np.repeat(np.arange(problems, dtype=np.int32), held.sum(axis=1))
-    table = table.reshape(len(table), -1) if held.all() else table[:, held]
-    if merge and len(owner) > 1:
+    table, counts = _held_rows(shape, count, columns)
+    problems = len(counts)
+    owner = np.repeat(np.arange(problems, dtype=np.int32), counts)
+    if len(owner) > 1 and (problems > 1 or _repeats(table[:count])):
         table = table[:, np.lexsort((*table[:count], owner) if problems > 1 else table[:count])]
         differs = (table[:count, 1:] != table[:count, :-1]).any(axis=0) | (owner[1:] != owner[:-1])
         starts = np.flatnonzero(np.concatenate([[True], differs]))
@@ -58,6 +75,10 @@ def distinct(shape: tuple[int, ...], count: int, *columns: np.ndarray) -> np.nda
     padded = np.zeros((len(table), row.max(initial=-1) + 1, problems, 1))
     padded[:, row, owner, 0] = table
     return padded
+
+
+def _triangle(matrices: np.ndarray) -> np.ndarray:
+    return np.asarray(np.linalg.qr(matrices, mode="r"))
 
 
 def factor(shape: tuple[int, ...], *columns: np.ndarray) -> np.ndarray:
@@ -79,10 +100,10 @@ def factor(shape: tuple[int, ...], *columns: np.ndarray) -> np.ndarray:
     matrix = table.transpose(1, 2, 0)
     whole = rows - rows % _QR_ROWS
     if whole:
-        blocks = np.linalg.qr(matrix[:, :whole].reshape(problems, -1, _QR_ROWS, size), mode="r")
+        blocks = _triangle(matrix[:, :whole].reshape(problems, -1, _QR_ROWS, size))
         matrix = np.concatenate([blocks.reshape(problems, -1, size), matrix[:, whole:]], axis=1)
     result = np.zeros((size + 1, size, problems, 1))
-    result[: min(size, rows), :, :, 0] = np.linalg.qr(matrix, mode="r").transpose(1, 2, 0)
+    result[: min(size, rows), :, :, 0] = _triangle(matrix).transpose(1, 2, 0)
     result[size, :, :, 0] = means
     return result
 

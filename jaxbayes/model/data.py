@@ -80,6 +80,17 @@ def hint(given: Mapping[str, Any], unused: list[str]) -> str:
     return f"The data hold only {list(given)}."
 
 
+def outline(data: Mapping[str, Any]) -> str:
+    """Clean data in a few words each."""
+
+    def words(value: Any) -> str:
+        if isinstance(value, np.ndarray):
+            return f"has shape {value.shape}"
+        return f"is {'the text ' * isinstance(value, str)}{value!r:.40}"
+
+    return ", ".join(f"{name} {words(value)}" for name, value in data.items())
+
+
 def clean(name: str, value: Any) -> Any:
     """A private copy of one argument."""
     if type(value) in (int, float, bool, str) or value is None:
@@ -94,7 +105,7 @@ def clean(name: str, value: Any) -> Any:
     if _is_pandas(value, "Series") and not isinstance(value.dtype, np.dtype):
         return _array(name, value.to_numpy(dtype=object, na_value=None))
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-        return _array(name, value.astype(float).filled(np.nan))
+        return _array(name, np.ma.filled(value.astype(float), np.nan))
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return value
     if isinstance(value, jax.Array) and value.dtype == np.float32:

@@ -132,7 +132,7 @@ def data_errors(
     ]
     faults: dict[int, tuple[bool, JaxBayesError]] = {}
     for (term, requirement), flags, values in zip(labels, results, results[len(labels) :]):
-        failing = np.broadcast_to(flags.any(axis=tuple(range(flags.ndim - 2)))[:, 0], count)
+        failing = np.broadcast_to(flags.reshape(-1, flags.shape[-2]).any(axis=0), count)
         for i in np.flatnonzero(failing).tolist():
             if i in faults and faults[i][0]:
                 continue

@@ -7,6 +7,7 @@ stays right at any value of its parameters. Every other family uses its own ``lo
 import math
 from collections.abc import Callable
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import jax.numpy as jnp
@@ -122,7 +123,7 @@ def _ordered_logistic(fn: Any, k: Any) -> Any:
     cuts, eta = _columns(jnp.asarray(fn.cutpoints)), fn.predictor
     inner = [
         _log_sigmoid(high - eta) + _log_sigmoid(eta - low) + apply("log1mexp", low - high)
-        for low, high in zip(cuts, cuts[1:])
+        for low, high in pairwise(cuts)
     ]
     return _pick([_log_sigmoid(cuts[0] - eta), *inner, _log_sigmoid(eta - cuts[-1])], k)
 

@@ -89,7 +89,7 @@ class _Walk:
         self._named: set[str] = set()
         self._spaces: list[tuple[Any, set[str]]] = []
 
-    def everything(self, thing: Any) -> Hashable:
+    def everything(self, thing: Any) -> Any:
         found = [self._describe(thing)]
         while todo := [
             (i, name)
@@ -101,10 +101,10 @@ class _Walk:
                 found.append((i, name, self._describe(self._spaces[i][0][name])))
         return tuple(found)
 
-    def _each(self, items: Iterable[Any]) -> Hashable:
+    def _each(self, items: Iterable[Any]) -> Any:
         return tuple(map(self._describe, items))
 
-    def _describe(self, thing: Any) -> Hashable:
+    def _describe(self, thing: Any) -> Any:
         kind = type(thing)
         if kind in _ATOMS:
             return kind, thing
@@ -123,7 +123,7 @@ class _Walk:
             if not isinstance(thing.dtype, np.dtype) or thing.dtype.hasobject:
                 raise _Unknown
             content = np.ascontiguousarray(thing).reshape(-1).view(np.uint8)
-            return kind, thing.dtype, thing.shape, hashlib.sha1(content).digest()
+            return kind, thing.dtype, thing.shape, hashlib.sha1(content.data).digest()
         if kind is types.ModuleType:
             return self._module(thing)
         if isinstance(thing, np.ufunc | np.dtype) or _is_published(thing):
@@ -134,7 +134,7 @@ class _Walk:
             return self._function(thing)
         return self._class(thing) if isinstance(thing, type) else self._instance(thing)
 
-    def _module(self, module: types.ModuleType) -> Hashable:
+    def _module(self, module: types.ModuleType) -> Any:
         if not _is_library(module.__name__):
             if module.__name__.partition(".")[
                 0
@@ -143,7 +143,7 @@ class _Walk:
             self._spaces.append((vars(module), set()))
         return module
 
-    def _function(self, function: types.FunctionType) -> Hashable:
+    def _function(self, function: types.FunctionType) -> Any:
         code, scope = function.__code__, function.__globals__
         names = () if _is_library(scope.get("__name__")) else _names(code)
         if names is None:
@@ -157,7 +157,7 @@ class _Walk:
         reached = (function.__defaults__, function.__kwdefaults__, vars(function), *cells)
         return code, used, self._each((*reached, *(scope[name] for name in used)))
 
-    def _class(self, kind: type) -> Hashable:
+    def _class(self, kind: type) -> Any:
         """Python calls special methods without naming them, and a library's base class any."""
         own = [base for base in kind.__mro__ if not _is_library(base.__module__)]
         extends = any(base not in (*own, object, tuple) for base in kind.__mro__)
@@ -176,7 +176,7 @@ class _Walk:
                     implicit.append(value)
         return kind, self._each(implicit)
 
-    def _instance(self, thing: Any) -> Hashable:
+    def _instance(self, thing: Any) -> Any:
         """Only an object whose whole state is its attributes, or the items of a named tuple."""
         kind = type(thing)
         for base in kind.__mro__:
@@ -203,7 +203,7 @@ class _Walk:
 
 
 def _is_written(value: Any) -> bool:
-    """Whether this is a method from a source file, and not one that dataclasses or the like made."""
+    """Whether this is a method from a source file, and not one that a decorator made."""
     if not isinstance(value, types.FunctionType):
         return False
     module = str(value.__globals__.get("__name__")).partition(".")[0]

@@ -11,21 +11,14 @@ from jaxbayes.kernel import shapes
 from jaxbayes.kernel.build import ONE, ZERO, broadcast, core, make
 from jaxbayes.kernel.graph import Node, const, leaves, node
 from jaxbayes.model.coordinates import from_range, rough_box, to_range
+from jaxbayes.model.held import Held, held_input
 from jaxbayes.model.reading import Reading
 from jaxbayes.model.recorder import Latent
-
-Held = tuple[tuple[str, tuple[int, ...]], ...]
-"""The flat elements of each latent site that are held at given values."""
 
 
 def scalar_names(name: str, shape: tuple[int, ...]) -> list[str]:
     """The names of a site's elements, such as ``m[0, 1]``."""
     return [f"{name}[{', '.join(map(str, at))}]" for at in np.ndindex(shape)] if shape else [name]
-
-
-def held_input(name: str, shape: tuple[int, ...]) -> Node:
-    """The input that gives a site's held values."""
-    return node("input", (), (("held", name),), shape)
 
 
 class Block(NamedTuple):
@@ -34,7 +27,7 @@ class Block(NamedTuple):
     site: str
     start: int
     elements: np.ndarray
-    """The flat elements of the site that the axes stand for, or none if they are not elementwise."""
+    """The flat elements that the axes stand for, or none if they do not each map to one."""
 
 
 class Layout:

@@ -31,7 +31,7 @@ def _resized(found: Reading, rows: int, new_rows: int) -> Reading | None:
         if x.op == "const" and rows in x.shape:
             return None
         new[x] = node(x.op, tuple(new[arg] for arg in x.args), x.params, resize(x.shape), x.dtype)
-    terms, latents, values = tree.unflatten(new[x] for x in nodes)
+    terms, latents, values = jax.tree.unflatten(tree, [new[x] for x in nodes])
     sites = {name: replace(site, shape=resize(site.shape)) for name, site in found.sites.items()}
     inputs = {path: new[x] for path, x in found.inputs.items()}
     latents = {name: latents[name] for name in found.latents}
@@ -41,7 +41,7 @@ def _resized(found: Reading, rows: int, new_rows: int) -> Reading | None:
 def _lengths(old: Reading, data: Mapping[str, Any]) -> tuple[int, int] | None:
     """The one length that the data have changed in an earlier reading, before and after."""
     given = dict(flatten(data))
-    shapes = [(x.shape, np.shape(given.get(path))) for path, x in old.inputs.items()]
+    shapes = [(x.shape, np.shape(given.get(path, 0))) for path, x in old.inputs.items()]
     changes = {pair for a, b in shapes for pair in zip(a, b) if pair[0] != pair[1]}
     return changes.pop() if len(changes) == 1 else None
 

@@ -16,7 +16,8 @@ from jaxbayes.kernel.build import FALSE, ZERO, broadcast, combine, make, nonzero
 from jaxbayes.kernel.graph import FLOAT, Node, node, walk
 from jaxbayes.kernel.margins import clauses, violation
 from jaxbayes.kernel.program import Program, knob
-from jaxbayes.model.layout import Held, Layout
+from jaxbayes.model.held import Held
+from jaxbayes.model.layout import Layout
 from jaxbayes.model.reading import Reading, is_active
 from jaxbayes.model.recorder import Term
 
@@ -77,8 +78,8 @@ class Plan:
     def density(self) -> Program:
         """The log density. Its extras are whether the data pass their checks, and the axes' box."""
         at_point, fast = self.layout.at_point, rows.algebra()
-        totals = {False: ZERO, True: ZERO}
-        required: dict[bool, list[Node]] = {False: list(self.layout.conditions), True: []}
+        totals: dict[bool | None, Node] = {False: ZERO, True: ZERO}
+        required: dict[bool | None, list[Node]] = {False: list(self.layout.conditions), True: []}
         for term in self.terms:
             total = shapes.reduction("reduce_sum", at_point(self.row_log_prob(term)))
             totals[term.likelihood] = make("add", totals[term.likelihood], fast(total))

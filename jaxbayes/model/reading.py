@@ -5,7 +5,6 @@ shapes. A model that needs some as Python numbers or NumPy arrays gets those, an
 """
 
 import contextlib
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
@@ -20,10 +19,11 @@ from numpyro.distributions import Distribution
 
 from jaxbayes.errors import DataError, JaxBayesError
 from jaxbayes.kernel import graph
-from jaxbayes.kernel.build import ONE, TRUE, broadcast, core, joint_shape, make, nonzero
+from jaxbayes.kernel.build import ONE, TRUE, broadcast, joint_shape, make, nonzero
 from jaxbayes.kernel.convert import convert, trace
 from jaxbayes.kernel.graph import BOOL, FLOAT, Node, node
-from jaxbayes.model.data import Model
+from jaxbayes.model import factors
+from jaxbayes.model.data import Model, outline
 from jaxbayes.model.fingerprint import fingerprint
 from jaxbayes.model.recorder import Latent, Recorder, Site, Term
 
@@ -105,7 +105,8 @@ def _is_abstract(value: Any, level: int) -> bool:
 
 def layout(data: Mapping[str, Any], level: int) -> Hashable | None:
     """A key for data that share a reading at this level, or None if there can be none."""
-    shapes, static = [], []
+    shapes: list[Any] = []
+    static = []
     for path, value in flatten(data):
         if _is_abstract(value, level):
             shapes.append((path, type(value) if np.isscalar(value) else (value.shape, value.dtype)))
@@ -120,7 +121,7 @@ def layout(data: Mapping[str, Any], level: int) -> Hashable | None:
 def model_key(model: Model) -> Hashable | None:
     """A key for the model, and for the settings that change its trace."""
     key = fingerprint(model)
-    return key and (key, Distribution._validate_args, jax.config.jax_numpy_rank_promotion)
+    return key and (key, Distribution._validate_args, jax.numpy_rank_promotion.value)
 
 
 def remember(key: Hashable, value: Any = None) -> Any:
@@ -139,7 +140,7 @@ def reading(model: Model, data: Mapping[str, Any], key: Hashable | None) -> Read
     """The reading of a model on clean data. `key` is the model's, or None to trace it afresh."""
     if key is None:
         return _first_that_works(model, data, 0)
-    kinds = (key, tuple((path, type(value)) for path, value in flatten(data)))
+    kinds: Any = (key, tuple((path, type(value)) for path, value in flatten(data)))
     level = remember(kinds) or 0
     shapes = layout(data, level)
     found = None if shapes is None else remember((key, level, shapes))
@@ -192,20 +193,9 @@ def _explained(failure: Exception, data: Mapping[str, Any]) -> Exception:
             "`if`, a shape or an index into a NumPy array. Use jnp.where, jax.numpy functions and "
             f"jnp.asarray(table)[index] instead. {cause}"
         )
-    shown = ", ".join(
-        f"{name} is the text {value!r}"
-        if isinstance(value, str)
-        else f"{name} has shape {value.shape}"
-        if isinstance(value, np.ndarray)
-        else f"{name} is {value!r:.40}"
-        for name, value in data.items()
-    )
-    kind = (
-        DataError
-        if data and isinstance(failure, TypeError | ValueError | IndexError | AssertionError)
-        else JaxBayesError
-    )
-    return kind(f"The model cannot be run{f' on these data ({shown})' if data else ''}. {cause}")
+    if data and isinstance(failure, TypeError | ValueError | IndexError | AssertionError):
+        return DataError(f"The model cannot be run on these data ({outline(data)}). {cause}")
+    return JaxBayesError(f"The model cannot be run. {cause}")
 
 
 def _trace(model: Model, data: Mapping[str, Any], level: int) -> Reading:
@@ -243,40 +233,13 @@ def _trace(model: Model, data: Mapping[str, Any], level: int) -> Reading:
 
 def _in_rows(term: Term) -> Term:
     """Give a term the shape of its rows, and turn each branch to -inf into a condition."""
-    log_prob = term.log_prob
-    if log_prob.dtype == BOOL:
-        log_prob = make("number", log_prob)
-    if (
-        term.kind == "factor"
-        and log_prob.op == "reduce_sum"
-        and term.mask.size == term.scale.size == log_prob.size == 1
-    ):
-        log_prob = log_prob.args[0]
+    log_prob = make("number", term.log_prob) if term.log_prob.dtype == BOOL else term.log_prob
+    if term.kind == "factor" and term.mask.size == term.scale.size == log_prob.size == 1:
+        log_prob = factors.summands(log_prob)
     shape = joint_shape((log_prob, term.mask, term.scale))
-    log_prob, finite = _finite_part(log_prob)
-    conditions = term.conditions | (
-        {} if finite is TRUE else {"its log density must not be -inf": finite}
-    )
-    return replace(term, log_prob=broadcast(log_prob, shape), conditions=conditions)
-
-
-def _finite_part(x: Node, depth: int = 12) -> tuple[Node, Node]:
-    """Split x into a density and the condition outside which it is -inf."""
-    inner = core(x)
-    if inner.op == "select" and depth:
-        chosen, a, b = inner.args
-        if a.equals(-math.inf):
-            chosen, a, b = make("not", chosen), b, a
-        if b.equals(-math.inf):
-            a, finite = _finite_part(a, depth - 1)
-            return a, make("and", chosen, finite)
-    if inner.op in ("add", "sub") and inner.varies and depth:
-        a, first = _finite_part(inner.args[0], depth - 1)
-        b, second = (
-            _finite_part(inner.args[1], depth - 1) if inner.op == "add" else (inner.args[1], TRUE)
-        )
-        return make(inner.op, a, b), make("and", first, second)
-    return x, TRUE
+    log_prob, finite = factors.finite_part(log_prob)
+    extra = {} if finite is TRUE else {"its log density must not be -inf": finite}
+    return replace(term, log_prob=broadcast(log_prob, shape), conditions=term.conditions | extra)
 
 
 def parts(term: Term) -> list[Node]:
@@ -286,9 +249,9 @@ def parts(term: Term) -> list[Node]:
 
 def _with_roles(found: Reading, model: Model, data: Mapping[str, Any]) -> Reading:
     """Mark the factors that are computed from data as likelihood."""
-    factors = [term for term in found.terms if term.likelihood is None]
-    from_data = {term.name for term in factors if graph.leaves(parts(term), "input")}
-    if found.level and len(from_data) < len(factors):
+    unknown = [term for term in found.terms if term.likelihood is None]
+    from_data = {term.name for term in unknown if graph.leaves(parts(term), "input")}
+    if found.level and len(from_data) < len(unknown):
         # Concrete data leave no trail, so see which factors change when they do.
         given = dict(flatten(data))
         moved = {
@@ -301,10 +264,10 @@ def _with_roles(found: Reading, model: Model, data: Mapping[str, Any]) -> Readin
             }
         except Exception:
             others = {}
-        from_data |= {term.name for term in factors if others.get(term.name) != parts(term)}
+        from_data |= {term.name for term in unknown if others.get(term.name) != parts(term)}
     for term in found.terms:
         if term.kind == "factor":
-            _refuse_crossed_factor(term, found.inputs)
+            factors.refuse_crossed_rows(term.name, term.log_prob, found.inputs)
     terms = (replace(t, likelihood=t.likelihood or t.name in from_data) for t in found.terms)
     return replace(found, terms=tuple(terms))
 
@@ -313,19 +276,6 @@ def _nudged(value: Any, level: int) -> Any:
     if type(value) is np.ndarray:
         return ~value if value.dtype == BOOL else value + 1
     return value + 1 if type(value) is float or (type(value) is int and level > 2) else value
-
-
-def _refuse_crossed_factor(term: Term, inputs: dict[Path, Node]) -> None:
-    shape = term.log_prob.shape
-    if len(shape) == 2 and shape[0] == shape[1] > 1:
-        used = {inputs[path].shape: path[0] for path in graph.leaves(parts(term), "input")}
-        column, flat = (shape[0], 1), shape[:1]
-        if column in used and flat in used:
-            raise DataError(
-                f"The factor {term.name!r} broadcasts {used[column]!r} of shape {column} against "
-                f"{used[flat]!r} of shape {flat}, which pairs every row with every other. "
-                "Give them one shape, for example with ravel()."
-            )
 
 
 def is_active(term: Term) -> Node:

@@ -11,7 +11,7 @@ from jaxbayes.kernel.build import broadcast
 from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import Node
 from jaxbayes.model.data import Model, Signature, hint
-from jaxbayes.model.layout import held_input
+from jaxbayes.model.held import held_input
 from jaxbayes.model.plan import Options
 from jaxbayes.model.reading import Reading, layout, model_key, parts, reading, remember
 

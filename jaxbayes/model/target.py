@@ -7,7 +7,7 @@ row, is a new target.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -24,9 +24,9 @@ from jaxbayes.kernel.program import Program
 from jaxbayes.model import diagnose
 from jaxbayes.model.batch import Batch, stack
 from jaxbayes.model.breaks import break_nodes
-from jaxbayes.model.data import Model, clean
+from jaxbayes.model.data import Model
 from jaxbayes.model.functions import Function, unknown_name, user_node
-from jaxbayes.model.layout import held_input
+from jaxbayes.model.held import also_held, held_input, held_values
 from jaxbayes.model.plan import Options, Plan, plan, weight_input
 from jaxbayes.model.reading import Reading, is_active
 from jaxbayes.model.recorder import Site, Term
@@ -94,7 +94,7 @@ class Target(Batch):
     def sites_at(
         self, points: np.ndarray, names: Iterable[str] | None = None
     ) -> dict[str, np.ndarray]:
-        """Arrays ``(n, *site shape)`` at points ``(d, n)``; by default, all that are not observed."""
+        """Arrays ``(n, *site shape)`` at points ``(d, n)``; by default, of all but the outcomes."""
         if names is None:
             names = [name for name, site in self.sites.items() if site.role != "observed"]
         found = {}
@@ -160,7 +160,7 @@ class Target(Batch):
 
     @cached_property
     def rows(self) -> dict[str, np.ndarray]:
-        """The flat elements of each likelihood term that are not masked. Rows count through them."""
+        """The unmasked flat elements of each likelihood term. Rows count through these."""
         terms = self._likelihood
         masks = [const(True) if t.mask.varies else is_active(t) for t in terms]
         found = Evaluator([broadcast(m, t.log_prob.shape) for m, t in zip(masks, terms)])(
@@ -211,32 +211,15 @@ class Target(Batch):
 
     def conditioned(self, /, **values: Any) -> "Target":
         """With parameters or elements held at values. One more leading axis makes a batch."""
-        held, inputs = dict(self.plan.options.held), dict(self.inputs)
+        held, inputs = self.plan.options.held, dict(self.inputs)
         for name, given in values.items():
             site, element = self.locate(name)
-            if self.sites[site].role != "latent":
-                raise JaxBayesError(
-                    f"Only a parameter can be fixed, and {name!r} is {self.sites[site].role}."
-                )
+            if (role := self.sites[site].role) != "latent":
+                raise JaxBayesError(f"Only a parameter can be fixed, and {name!r} is {role}.")
             x = held_input(site, self.sites[site].shape)
-            shape, value = x.shape if element is None else (), clean(name, given)
-            if not isinstance(value, int | float | np.ndarray) or not np.isfinite(value).all():
-                raise JaxBayesError(f"Cannot fix {name!r} at {given!r}: give finite numbers.")
-            value = np.asarray(value, float)
-            if value.shape not in (shape, (), value.shape[:1] + shape):
-                raise JaxBayesError(
-                    f"{name!r} has shape {shape}, but its value has shape {value.shape}."
-                )
-            value = value.reshape(len(value) if value.ndim > len(shape) else 1, -1).T
-            elements = list(range(x.size)) if element is None else [element]
-            old = inputs.get(x, np.zeros((*x.shape, 1, 1))).reshape(x.size, -1)
-            new = np.broadcast_to(old, (x.size, max(old.shape[1], value.shape[1]))).copy()
-            new[elements] = value
-            inputs[x], held[site] = (
-                new.reshape(*x.shape, -1, 1),
-                tuple(sorted({*held.get(site, ()), *elements})),
-            )
-        return self._changed(inputs, held=tuple(sorted(held.items())))
+            inputs[x] = held_values(name, given, x.shape, element, inputs.get(x))
+            held = also_held(held, site, tuple(range(x.size)) if element is None else (element,))
+        return self._changed(inputs, held=held)
 
     def _weighted(self, weights: Mapping[str, np.ndarray]) -> "Target":
         inputs = {}
@@ -264,25 +247,16 @@ class Target(Batch):
     def extended(self, data: Any) -> "Target":
         """With further rows. It equals a read of all the rows, or refuses."""
         source, reading = extended_source(self.source, self.plan, self.inputs, data)
-        target = _read(source, reading)
-        held = {
-            k: v
-            for k, v in self.inputs.items()
-            if k.params[0][0] == "held" and k not in reading.inputs.values()
-        }
-        if (
-            self.plan.options.model_units
-            or dict(self.plan.options.held).keys() - dict(target.plan.options.held).keys()
-        ):
-            merged = tuple(
-                sorted((dict(self.plan.options.held) | dict(target.plan.options.held)).items())
-            )
-            target = target._changed(
-                {k: v for k, v in held.items() if k not in target.inputs},
-                held=merged,
-                model_units=self.plan.options.model_units,
-            )
-        return target if self.powers == (1, 1, 1) else target.tempered(*self.powers)
+        inputs = reading.bind(source.data)
+        options, gaps = options_for(source, reading, inputs)
+        for site, elements in self.plan.options.held:
+            if (x := held_input(site, reading.sites[site].shape)) not in gaps:
+                options = options._replace(held=also_held(options.held, site, elements))
+                if x not in self.inputs:
+                    raise JaxBayesError(f"The new rows add elements to the fixed site {site!r}.")
+                inputs[x] = self.inputs[x]
+        options = options._replace(model_units=self.plan.options.model_units)
+        return _checked(source, plan(reading, options), inputs | gaps, self.powers)
 
     def check_unchanged(self) -> None:
         """Raise if the model no longer behaves as it did. Call this before running it again."""
@@ -360,25 +334,24 @@ def read_many(model: Model, datasets: Iterable[Any]) -> list[Target | JaxBayesEr
             plans.setdefault(options, []).append(i)
         step = max(1, _BATCH_ELEMENTS // max([1, *(x.size for x in reading.inputs.values())]))
         for options, alike in plans.items():
-            for piece in (alike[start : start + step] for start in range(0, len(alike), step)):
-                inputs = {
-                    x: np.concatenate([own[i][x] for i in piece], axis=-2) for x in own[piece[0]]
-                }
-                whole, errors = _staged(
-                    found[piece[0]][0], plan(reading, options), inputs, (1, 1, 1), len(piece)
-                )
-                for j, i in enumerate(piece):
-                    one = slice(j, j + 1)
-                    box = whole._box if whole._box.shape[2] == 1 else whole._box[..., one]
-                    batch = (
-                        whole.names,
-                        whole._axes,
-                        whole._density.select(one),
-                        whole._values.select(one),
-                        box,
-                        (),
-                    )
-                    found[i] = errors.get(j) or Target(
-                        *batch, found[i][0], whole.plan, own[i], whole.powers
-                    )
+            for start in range(0, len(alike), step):
+                piece = alike[start : start + step]
+                sources, inputs = [found[i][0] for i in piece], [own[i] for i in piece]
+                for i, result in zip(piece, _together(sources, plan(reading, options), inputs)):
+                    found[i] = result
     return found
+
+
+def _together(
+    sources: list[Source], plan: Plan, inputs: list[Inputs]
+) -> Iterator[Target | JaxBayesError]:
+    """Stage data sets of one shape as a batch, and hand each its own part."""
+    joined = {x: np.concatenate([own[x] for own in inputs], axis=-2) for x in inputs[0]}
+    whole, errors = _staged(sources[0], plan, joined, (1, 1, 1), len(sources))
+    boxes = np.broadcast_to(whole._box, (*whole._box.shape[:2], len(sources)))
+    for i, (source, own) in enumerate(zip(sources, inputs)):
+        one = slice(i, i + 1)
+        staged = whole._density.select(one), whole._values.select(one), boxes[..., one]
+        yield errors.get(i) or Target(
+            whole.names, whole._axes, *staged, (), source, plan, own, whole.powers
+        )

@@ -61,10 +61,10 @@ def extended_source(
     return joined, found
 
 
-def _refusal(name: str, likelihood: bool) -> JaxBayesError:
+def _refusal(name: str, likelihood: bool | None) -> JaxBayesError:
     return DataError(
-        f"The new rows change the {'earlier terms' if likelihood else 'prior'} of site {name!r}, as "
-        "when a model centres a column on its own mean. Compute such values outside the model, "
+        f"The new rows change the {'earlier terms' if likelihood else 'prior'} of site {name!r}, "
+        "as when a model centres a column on its own mean. Compute such values outside the model, "
         "or fit all the rows afresh."
     )
 
@@ -90,7 +90,7 @@ def _outcomes(found: Reading, data: Mapping[str, Any]) -> set[str]:
 def _appended(
     old: Mapping[str, Any], new: Mapping[str, Any], outcomes: set[str], found: Reading
 ) -> dict[str, Any]:
-    """The data of all the rows. An argument that is given again as it was, and is not rows, stays."""
+    """The data of all the rows. What is given again as it was, and is not rows, stays."""
     events = {
         path[0]: term.value.ndim - term.log_prob.ndim
         for term in found.terms
@@ -100,10 +100,12 @@ def _appended(
     joined, counts = dict(old), []
     for name in sorted(outcomes & new.keys()):
         rank = max(np.ndim(old[name]) - 1, events.get(name, 0))
-        counts.append([len(x) if np.ndim(x) > rank else 1 for x in (old[name], new[name])])
-        joined[name] = _stacked(name, old[name], new[name], *counts[-1], rank)
+        before, after = (len(x) if np.ndim(x) > rank else 1 for x in (old[name], new[name]))
+        counts.append([before, after])
+        joined[name] = _stacked(name, old[name], new[name], before, after, rank)
     for name in new.keys() - outcomes:
-        earlier, value = old.get(name), new[name]
+        earlier: Any = old.get(name)
+        value = new[name]
         if not all(isinstance(x, int | float | np.ndarray) for x in (earlier, value)):
             joined[name] = value
         elif (
