@@ -205,6 +205,8 @@ def _look_around(
     lines = values[:, : d * n].reshape(p, d, n)
     rise = np.diff(lines, axis=2)
     rising = (rise > 1e-12 * np.abs(lines[:, :, 1:])) & (lines[:, :, 1:] > FLOOR)
+    repeated = np.diff(along, axis=2) <= 1e-9 * sd  # as when a prior is centred on zero
+    rising[:, :, 1:] |= repeated[:, :, 1:] & rising[:, :, :-1]
     candidate = np.zeros(values.shape, bool)
     candidate[:, : d * n].reshape(p, d, n)[:, :, 1:-1] = rising[:, :, :-1] & ~rising[:, :, 1:]
     candidate[:, d * n :] = values[:, d * n :] > peaks.height[:, None] - NEGLIGIBLE
