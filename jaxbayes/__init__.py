@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import Any
 
 from jaxbayes import dist
+from jaxbayes.analysis.average import average
+from jaxbayes.analysis.compare import compare
+from jaxbayes.analysis.cross_check import CrossCheck, cross_check
 from jaxbayes.errors import (
     AccuracyError,
     DataError,
@@ -13,13 +16,15 @@ from jaxbayes.errors import (
     JaxBayesError,
     TooManyParametersError,
 )
-from jaxbayes.fit import fit
+from jaxbayes.fit import fit, prior
 from jaxbayes.model.plain import density_model
 from jaxbayes.posterior import Posterior
 from jaxbayes.queries.marginal import Marginal
+from jaxbayes.queries.predict import Prediction
 
 __all__ = [
     "AccuracyError",
+    "CrossCheck",
     "DataError",
     "GridWarning",
     "ImpossibleDataError",
@@ -27,10 +32,15 @@ __all__ = [
     "JaxBayesError",
     "Marginal",
     "Posterior",
+    "Prediction",
     "TooManyParametersError",
+    "average",
+    "compare",
+    "cross_check",
     "density_model",
     "dist",
     "fit",
+    "prior",
 ]
 
 _SLOW_MODULES = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from jaxbayes.errors import JaxBayesError
+from jaxbayes.errors import ImproperPosteriorError, JaxBayesError
 from jaxbayes.model.target import read
 from jaxbayes.posterior import Posterior
 from jaxbayes.queries.solved import solved
@@ -69,6 +69,36 @@ def fit(
     with _Progress(progress) as tick:
         target = read(model, data)
         return Posterior(solved(target, tol, grid, tick))
+
+
+def prior(model: Callable[..., Any], data: Any = None) -> Posterior:
+    """The `Posterior` before any observation, for prior predictions or to start a run of updates.
+
+    Parameters
+    ----------
+    model : callable
+        A NumPyro model with a proper prior.
+    data : mapping or DataFrame, optional
+        The arguments that the prior uses. Outcomes and predictors may be left out.
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(flips, heads=None):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(flips, p), obs=heads)
+    >>> before = jb.prior(coin)
+    >>> print(f"{before.predict({'flips': 4})['heads'].pmf(3):.4f}")
+    0.2000
+    >>> print(f"{before.update({'flips': 4, 'heads': 3})['p'].mean():.4f}")
+    0.6667
+    """
+    try:
+        return Posterior(solved(read(model, data, prior=True)))
+    except ImproperPosteriorError as refusal:
+        raise ImproperPosteriorError(
+            f"jb.prior needs a proper prior. With no data: {refusal}"
+        ) from None
 
 
 def _check_tol(tol: Any) -> None:

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxbayes.analysis.loo import LeaveOneOut, loo
+from jaxbayes.analysis.next_test import next_test
+from jaxbayes.analysis.sensitivity import sensitivity
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.grid.rule import Grid
 from jaxbayes.model.target import Target
@@ -176,7 +179,9 @@ class Posterior:
         if target.count > 1:
             raise JaxBayesError(f"Give each of {list(values)} one value, of its site's own shape.")
         if not target.axes:
-            raise JaxBayesError("Every parameter is fixed, so no posterior is left. Leave one free.")
+            raise JaxBayesError(
+                "Every parameter is fixed, so no posterior is left. Leave one free."
+            )
         return Posterior(self._solved.again(target))
 
     def update(self, data: Any) -> "Posterior":
@@ -186,6 +191,61 @@ class Posterior:
         change the prior or the earlier terms, as when the model centres a column on its own mean.
         """
         return Posterior(self._solved.again(self._target.extended(data)))
+
+    def loo(self) -> LeaveOneOut:
+        """Exact leave-one-out cross-validation: ``elpd``, ``se`` and ``pointwise``.
+
+        A row without which the posterior is improper is ``nan``, and a warning names it.
+        """
+        return loo(self._solved)
+
+    def sensitivity(self, *, power: float | None = None) -> "pd.DataFrame":
+        """How each mean and sd moves, in posterior sds, as the prior or likelihood gets a power.
+
+        By default the columns are slopes against the log of the power, at 1. Given a ``power``, they
+        are the moves that it makes. ``reading`` says in words whether prior and data conflict.
+        """
+        return sensitivity(self._solved, power)
+
+    def next_test(
+        self, candidates: Iterable[Any], *, about: str | Iterable[str] | None = None
+    ) -> "pd.DataFrame":
+        """The expected ``information_gain``, in nats, of observing the outcome at each candidate.
+
+        Each candidate is an input like that of `predict`, or a row of a DataFrame. The gain is about
+        the parameters named in ``about``, and by default about them all.
+        """
+        return next_test(self._solved, candidates, about)
+
+    def band(
+        self,
+        curve: Callable[..., Any] | str,
+        xs: Any = None,
+        *,
+        prob: float = 0.95,
+        over: str | None = None,
+        at: Mapping[str, Any] | None = None,
+    ) -> "pd.DataFrame":
+        """The median and equal-tailed interval of a curve, with a row for each of ``xs``.
+
+        ``curve`` is a function of sites and of one more argument, its input. Or it names an outcome
+        or a deterministic site, which is followed along the column ``over``, with other columns at
+        their medians or as ``at`` sets them. By default ``xs`` spans the data.
+        """
+        import pandas as pd
+
+        from jaxbayes.analysis.band import Curve
+
+        found, q = Curve(self._solved, curve, over, at), summary.levels(prob)
+        index = pd.Index(found.inputs(xs), name=found.argument or found.over)
+        columns = [f"{100 * level:.10g}%" for level in q]
+        return pd.DataFrame(found.quantiles(index.to_numpy(), q), index=index, columns=columns)
+
+    def to_arviz(self, *, draws: int = 4000, seed: int = 0) -> Any:
+        """Independent draws, their pointwise log likelihood and the data, for the installed ArviZ."""
+        from jaxbayes.analysis.arviz import to_arviz
+
+        return to_arviz(self._solved, draws, seed)
 
     def _report(self) -> tuple[text.Rows, str]:
         names = self._target.names

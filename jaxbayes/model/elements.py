@@ -103,6 +103,11 @@ class Elements:
         problem, at = np.divmod(np.arange(self.count), max(x.size, 1))
         scalar = _Picker(inputs, problem, self._column)(x, at) if x.size else const(0.0)
         self._evaluate = Evaluator([scalar])
+        valued = {VALUE}
+        for y in walk([scalar]):
+            if not valued.isdisjoint(y.args):
+                valued.add(y)
+        self._broadcasts = all(y.op in ELEMENTWISE and not y.shape for y in valued - {VALUE})
         self._whole = {y: inputs[y] for y in walk([scalar]) if y in inputs}
 
     def _column(self, values: np.ndarray) -> Node:
@@ -124,15 +129,22 @@ class Elements:
     def __call__(
         self, points: np.ndarray, members: np.ndarray, value: np.ndarray | None = None
     ) -> np.ndarray:
-        """Map points ``(d, 1, n)`` or ``(d, b, n)``, members ``(b,)`` and values ``(b,)`` to ``(b, n)``."""
+        """Map points ``(d, 1, n)`` or ``(d, b, n)`` and members ``(b,)`` to ``(b, n)``.
+
+        ``value`` is ``(b,)``. With values ``(k, b)`` the result is ``(k, b, n)``, and what does not
+        depend on the value is computed once.
+        """
+        if value is not None and value.ndim > 1 and not self._broadcasts:
+            return np.array([self(points, members, row) for row in value])
         given = {x: column[members] for x, column in self._columns.items()}
         for x, whole in self._whole.items():
             given[x] = whole if whole.shape[-2] == 1 else whole[..., members // self._size, :]
         if value is not None:
-            given[VALUE] = value[:, None]
-        out = np.empty((len(members), points.shape[2]), FLOAT)
-        rows = max(len(members), self._evaluate.widest * points.shape[1])
-        step = max(64, _PIECE // rows)
+            given[VALUE] = value[..., None]
+        out = np.empty((*(members if value is None else value).shape, points.shape[2]), FLOAT)
+        rows = max(out[..., :1].size, self._evaluate.widest * points.shape[1])
+        step = max(128, _PIECE // rows)
         for start in range(0, points.shape[2], step):
-            out[:, start : start + step] = self._evaluate(given, points[..., start : start + step])[0]
+            piece = slice(start, start + step)
+            out[..., piece] = self._evaluate(given, points[..., piece])[0]
         return out

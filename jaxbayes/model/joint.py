@@ -28,7 +28,9 @@ class _Tangled(Exception):
     """An element depends on too many others, or on a site whose elements have no law of their own."""
 
 
-def joint_target(forecast: Forecast, name: str, flat: int, problem: int, most: int) -> Target | None:
+def joint_target(
+    forecast: Forecast, name: str, flat: int, problem: int, most: int
+) -> Target | None:
     """The target, or None if it would take more than ``most`` further parameters."""
     inputs = {x: v[..., problem % v.shape[-2], None, :] for x, v in forecast.inputs.items()}
     leaves = {site.value: label for label, site in forecast.sites.items() if site.random}
@@ -40,7 +42,9 @@ def joint_target(forecast: Forecast, name: str, flat: int, problem: int, most: i
         """An element, in which each unknown element has become a scalar parameter."""
         picked = element(x, at, inputs)
         sources = {y: _source(y) for y in graph.walk([picked]) if not y.shape}
-        places = {y: parameter(leaves[leaf], i) for y, (leaf, i) in sources.items() if leaf in leaves}
+        places = {
+            y: parameter(leaves[leaf], i) for y, (leaf, i) in sources.items() if leaf in leaves
+        }
         result = shapes.Rewriter(places)(picked)
         if not leaves.keys().isdisjoint(graph.walk([result])):
             raise _Tangled
@@ -61,7 +65,9 @@ def joint_target(forecast: Forecast, name: str, flat: int, problem: int, most: i
             log_prob = shapes.Rewriter({VALUE: leaf})(log_prob)
             typical = make("sub", middle, width), middle, make("add", middle, width)
             latents[label] = Latent(outcome.discrete, False, True, leaf, low, high, typical)
-            terms.append(_in_rows(Term(label, "latent", site, False, leaf, log_prob, ONE, TRUE, TRUE, {})))
+            terms.append(
+                _in_rows(Term(label, "latent", site, False, leaf, log_prob, ONE, TRUE, TRUE, {}))
+            )
         return leaf
 
     try:

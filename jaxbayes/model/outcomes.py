@@ -1,11 +1,11 @@
-"""A fitted model at new inputs: its outcomes and deterministic sites, as graphs of the fit's points.
+"""A fitted model at new inputs: its outcomes and deterministic sites, as graphs of the fit's parameters.
 
 The model is traced once for each shape of input, with every sample site given a leaf as its value.
-The fitted parameters are then written in terms of points. What stays a leaf is unknown even at a
-point: an outcome, or the effect of a new group.
+A leaf that is not a fitted parameter is unknown even at a point of the grid: an outcome, or the
+effect of a new group.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -99,12 +99,9 @@ class Outcome:
     value: Node
     """A leaf if the site is random at a point, and otherwise its expression."""
     discrete: bool
+    random: bool
     aspects: dict[str, Node]
-    """Of a random site, as `conditionals` names them."""
-
-    @property
-    def random(self) -> bool:
-        return self.value.op == "latent"
+    """As `conditionals` names them. A deterministic site has only a "mean"."""
 
 
 class Forecast:
@@ -120,19 +117,28 @@ class Forecast:
         self.sites = self._sites()
         """What can be predicted, in the model's order, with the sample sites first."""
 
-    def _at_point(self, found: Reading, nodes: list[Node]) -> list[Node]:
+    def _bound(self, found: Reading, nodes: Mapping[str, Node]) -> dict[str, Node]:
+        """The nodes of a trace, in terms of the new data and of the fitted parameters' leaves."""
         places = {x: _renamed(x) for x in found.inputs.values()}
         for name, aspects in _by_site(found).items():
             if name in self.target.plan.reading.latents:
                 places[aspects["value"]] = self._parameter(name, aspects["value"])
-        return graph.copy(nodes, places)
+        wanted = {key: x for key, x in nodes.items() if key != "value"}
+        return dict(zip(wanted, graph.copy(wanted.values(), places)))
+
+    def at_point(self, nodes: Mapping[str, Node]) -> dict[str, Node]:
+        """The nodes with the fitted parameters written in terms of points."""
+        latents = self.target.plan.reading.latents
+        places = {x.value: self.target.site_node(name) for name, x in latents.items()}
+        return dict(zip(nodes, graph.copy(nodes.values(), places)))
 
     def _parameter(self, name: str, leaf: Node) -> Node:
         """A plate that has grown keeps its fitted elements, unless it is the plate of the rows."""
-        fitted = self.target.site_node(name)
+        fitted = self.target.plan.reading.latents[name].value
         if fitted.shape == leaf.shape:
             return fitted
-        if fitted.ndim != leaf.ndim or self._call.rows.get(fitted.shape[0]) == leaf.shape[0]:
+        of_rows = fitted.ndim and leaf.shape[:1] == (self._call.rows.get(fitted.shape[0]),)
+        if fitted.ndim != leaf.ndim or of_rows:
             return leaf
         at = np.full(leaf.shape, -1)
         shared = tuple(map(slice, np.minimum(fitted.shape, leaf.shape)))
@@ -141,22 +147,22 @@ class Forecast:
         return make("select", const(at >= 0), known, leaf) if (at < 0).any() else known
 
     def _sites(self) -> dict[str, Outcome]:
-        found, fitted = self._reading, self.target.plan.reading
+        found, fitted = self._reading, self.target.plan.reading.latents
         sites = {}
         for name, aspects in _by_site(found).items():
-            if len(aspects) > 1 or name not in fitted.latents:
-                rest = {key: x for key, x in aspects.items() if key != "value"}
-                nodes = dict(zip(rest, self._at_point(found, list(rest.values()))))
-                sites[name] = Outcome(aspects["value"], found.sites[f"{name}{_MARK}value"].discrete, nodes)
-                if (missing := self._missing(f"{name}{_MARK}log_prob")) and name not in fitted.latents:
-                    raise DataError(
-                        f"To predict {name!r} at the new rows, the model also needs {missing[0]!r}. "
-                        "Give a value for each row, or one for them all."
-                    )
+            if name in fitted and fitted[name].value is aspects["value"]:
+                continue
+            discrete = found.sites[f"{name}{_MARK}value"].discrete
+            sites[name] = Outcome(aspects["value"], discrete, True, self._bound(found, aspects))
+            if missing := self._missing(f"{name}{_MARK}log_prob"):
+                raise DataError(
+                    f"To predict {name!r} at the new rows, the model also needs {missing[0]!r}. "
+                    "Give a value for each row, or one for them all."
+                )
         for name, site in found.sites.items():
             if _MARK not in name and site.role == "deterministic" and not self._missing(name):
-                (value,) = self._at_point(found, [found.values[name]])
-                sites[name] = Outcome(value, site.discrete, {})
+                aspects = self._bound(found, {"mean": found.values[name]})
+                sites[name] = Outcome(aspects["mean"], site.discrete, False, aspects)
         self._check_indices(sites)
         return sites
 
@@ -189,9 +195,10 @@ class Forecast:
                         "For a new group, also give the argument that sets the number of groups."
                     )
 
-    def unknowns(self, nodes: Sequence[Node]) -> set[str]:
+    def unknowns(self, nodes: Iterable[Node]) -> set[str]:
         """The random sites that these nodes depend on."""
-        return graph.leaves(nodes, "latent") - {VALUE.params[0]}
+        used = set(graph.walk(nodes))
+        return {name for name, site in self.sites.items() if site.random and site.value in used}
 
     @cached_property
     def samplers(self) -> dict[str, dict[str, Node]]:
@@ -199,12 +206,8 @@ class Forecast:
         if model_key(self.target.model) != self._key:
             self.target.check_unchanged()
         found = _describe(self.target, self._key, self._call.arguments, True)
-        return {
-            name: dict(zip(own, self._at_point(found, list(own.values()))))
-            for name, aspects in _by_site(found).items()
-            if name in self.sites
-            for own in [{key: x for key, x in aspects.items() if key != "value"}]
-        }
+        sites = ((name, own) for name, own in _by_site(found).items() if name in self.sites)
+        return {name: self.at_point(self._bound(found, aspects)) for name, aspects in sites}
 
 
 def _renamed(x: Node) -> Node:

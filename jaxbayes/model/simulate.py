@@ -35,8 +35,8 @@ def simulate(
                     f"The distribution of {name!r} needs a sample method to be drawn."
                 )
             steps[name] = Evaluator(list(aspects.values()))
-            needed |= forecast.unknowns(list(aspects.values()))
-    results = Evaluator([sites[name].value for name in out])
+            needed |= forecast.unknowns(aspects.values())
+    results = Evaluator(list(forecast.at_point({x: sites[x].value for x in out}).values()))
     widest = max(each.widest for each in (results, *steps.values()))
     tile = next((size for size in _TILES if size * widest <= _TILE_ELEMENTS), _TILES[-1])
     for start in range(0, n, tile):
@@ -71,7 +71,7 @@ def _draw(
     shape, seed = (*leaf.shape, *points.shape[1:]), rng.integers(2**53)
     given[leaf] = np.ones(shape)
     # In a scan each element depends on those before it, and every sweep settles one more.
-    for _ in range(leaf.size if name in forecast.unknowns(list(aspects.values())) else 1):
+    for _ in range(leaf.size if name in forecast.unknowns(aspects.values()) else 1):
         own = np.random.default_rng(seed)
         given[VALUE] = own.integers(2**53, size=points.shape[1:]).astype(float)
         values = step(given, points)

@@ -130,8 +130,6 @@ def covariance(solved: Solved) -> tuple[np.ndarray, np.ndarray]:
     return cov, corr
 
 
-def sample(
-    solved: Solved, n: int, seed: Any, sites: Iterable[str] | None
-) -> dict[str, np.ndarray]:
+def sample(solved: Solved, n: int, seed: Any, sites: Iterable[str] | None) -> dict[str, np.ndarray]:
     points = solved.grid.draw(checks.whole("n", n), checks.generator(seed))
     return solved.target.sites_at(points, [sites] if isinstance(sites, str) else sites)

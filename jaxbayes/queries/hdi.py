@@ -136,7 +136,9 @@ def _ends(table: _Table, prob: float, precision: float) -> tuple[np.ndarray, np.
     levels = np.unique(height)
     gaps = shortfall(levels)
     i = np.array([max(np.argmax(gaps >= 0), 1)])
-    (level,) = roots(shortfall, levels[i - 1], levels[i], gaps[i - 1], gaps[i], width=0, height=1e-10)
+    (level,) = roots(
+        shortfall, levels[i - 1], levels[i], gaps[i - 1], gaps[i], width=0, height=1e-10
+    )
     level = min(level, np.nextafter(levels[-1], 0))
     cell = np.flatnonzero((left > level) != (right > level))
     return cell, (level - left[cell]) / (right[cell] - left[cell])
@@ -149,7 +151,9 @@ def _wanted(law: Law, table: _Table, cell: np.ndarray, part: np.ndarray, step: i
     low, high = np.minimum(density[:-1], density[1:]), np.maximum(density[:-1], density[1:])
     room = width > law.discrete
     # A cell whose mass does not lie between those of its two sides hides a bump or a gap.
-    hides = (mass > 1.2 * high * width + 30 * precision) | (mass < 0.8 * low * width - 30 * precision)
+    hides = (mass > 1.2 * high * width + 30 * precision) | (
+        mass < 0.8 * low * width - 30 * precision
+    )
     slope, bent = 1 - low / high, np.abs(mass - width * (low + high) / 2) > 3 * precision
     rough = room & (high * width > precision / 10) & ((slope > precision**0.5) | bent)
     beside, at = cell[rough[cell]], part[rough[cell]]

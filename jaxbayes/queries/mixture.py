@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 
 import numpy as np
+from scipy.special import ndtri
 
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.rule import Estimate
@@ -20,10 +21,12 @@ from jaxbayes.queries.solved import Solved
 
 SHORT_TABLE, LONG_TABLE = 32, 4096
 """The most values of a discrete outcome that are listed, if it has a CDF and if it has none."""
-NARROW = 0.1
-"""Noise below this share of the predictive spread makes the conditional CDF nearly a step."""
-FEW_VALUES, FAINT = 8, 1e-4
-"""Beyond a few values at once, as for a plot, a tail this faint is found only to absolute accuracy."""
+NARROW = 0.06
+"""Noise below this share of the predictive spread, for each axis, makes a CDF too like a step."""
+FLOOR, FAINT, FEW_VALUES = 0.1, 1e-4, 4
+"""A density or a tail is found relative to the floor. If faint, and one of few, it keeps its digits."""
+LEAST_LOG = -700.0
+"""Below this the exponential is subnormal, and slow."""
 
 
 class Mixtures:
@@ -72,22 +75,31 @@ class Mixtures:
         spread = np.hypot(noise, (right - left) / 2) + 1e-300
         return centre, spread, noise / spread
 
-    def _terms(self, aspect: str, points: np.ndarray, members: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """What is NaN has invalid arguments, and was found to hold no mass."""
-        logs = self[aspect](points, members, x)
-        return np.exp(np.fmax(logs, -700.0, out=logs), out=logs) * (logs > 1e-304)
+    def terms(
+        self, aspect: str, points: np.ndarray, members: np.ndarray, x: np.ndarray
+    ) -> np.ndarray:
+        """The exponential of an aspect. What is NaN has invalid arguments, and holds no mass."""
+        values = self[aspect](points, members, x)
+        np.exp(np.fmax(values, LEAST_LOG, out=values), out=values)
+        return np.subtract(values, np.exp(LEAST_LOG), out=values)
 
     @quietly
     def mean_of(self, aspect: str, members: np.ndarray, x: np.ndarray, floor: object) -> Estimate:
-        """The posterior mean of a density or a tail, whose log is ``aspect``, at one x a member."""
+        """The mean of a density or a tail, whose log is ``aspect``, at values (b,) or (k, b)."""
         return self.solved.means(
-            lambda points, some: self._terms(aspect, points, members[some], x[some]), len(x), floor
+            lambda points, some: self.terms(aspect, points, members[some], x[..., some]),
+            len(members),
+            floor,
+            len(x) if x.ndim > 1 else 0,
         )
 
     @quietly
     def roughly(self, aspect: str, members: np.ndarray, x: np.ndarray) -> np.ndarray:
         points, weights = self.solved.sketch
-        parts = [self._terms(aspect, points[:, None], members[b], x[b]) @ weights for b in blocks(len(x), 64)]
+        parts = [
+            self.terms(aspect, points[:, None], members[b], x[b]) @ weights
+            for b in blocks(len(x), 64)
+        ]
         return np.concatenate([np.empty(0), *parts])
 
     @quietly
@@ -100,11 +112,19 @@ class Mixtures:
 
         # A conditional moment that does not exist, anywhere with mass, settles the matter.
         m, v = parts(self.solved.probes[:, None], members)
-        valid = self["valid"](self.solved.probes[:, None], members) > 0 if "valid" in self.aspects else True
-        wild_mean, wild_sd = (np.where(np.isfinite(x) | ~np.array(valid), 0, x).sum(axis=1) for x in (m, v + m * m))
+        valid = (
+            self["valid"](self.solved.probes[:, None], members) > 0
+            if "valid" in self.aspects
+            else True
+        )
+        wild_mean, wild_sd = (
+            np.where(np.isfinite(x) | ~np.array(valid), 0, x).sum(axis=1) for x in (m, v + m * m)
+        )
         m, v = parts(self.solved.bulk[:, None], members)
         centre = np.median(m, axis=1)
-        unit = np.sqrt(np.median((m - centre[:, None]) ** 2 + np.where(np.isfinite(v), v, 0), axis=1))
+        unit = np.sqrt(
+            np.median((m - centre[:, None]) ** 2 + np.where(np.isfinite(v), v, 0), axis=1)
+        )
         unit = np.where(unit > 0, unit, np.abs(centre) + 1e-150)
         tame = np.flatnonzero(np.column_stack([wild_mean == 0, wild_sd == 0]))
 
@@ -122,7 +142,9 @@ class Mixtures:
         scale = np.where(np.isfinite(sd) & (sd > 1e-3), sd, 1 + np.abs(first))
         error = np.nan_to_num(errors / np.column_stack([scale, 2 * scale**2]), posinf=0).max(axis=1)
         mean = np.where(wild_mean == 0, centre + unit * first, wild_mean)
-        heavy = np.flatnonzero(np.isfinite(mean) & np.isinf(found[:, 1]) & ("variance" in self.aspects))
+        heavy = np.flatnonzero(
+            np.isfinite(mean) & np.isinf(found[:, 1]) & ("variance" in self.aspects)
+        )
         noise = self.solved.means(
             lambda points, some: np.sqrt(self["variance"](points, members[heavy[some]])), len(heavy)
         )
@@ -134,9 +156,8 @@ class Mixtures:
         values = self.listing(members, SHORT_TABLE if "log_cdf" in self.aspects else LONG_TABLE)
         if values is None:
             return None
-        pairs = np.repeat(members, len(values)), np.tile(values, len(members))
-        found = self.mean_of("log_prob", *pairs, floor)
-        return values, Estimate(*(part.reshape(len(members), -1) for part in found))
+        mass, error = self.mean_of("log_prob", members, np.outer(values, members >= 0), floor)
+        return values, Estimate(mass.T, error.T)
 
     def listing(self, members: np.ndarray, most: int) -> np.ndarray | None:
         """The integers that hold all but a trace of the members' mass, unless they are too many."""
@@ -155,12 +176,15 @@ class Mixtures:
             count *= 2
         return None
 
-    def _tail(self, members: np.ndarray, exact: bool) -> quantiles.Tail:
+    def _tail(self, members: np.ndarray, floor: np.ndarray | None = None) -> quantiles.Tail:
+        """Exact to the aim over these floors or, with none, from the sketch."""
+
         def tail(rows: np.ndarray, x: np.ndarray, upper: np.ndarray) -> np.ndarray:
             mass = np.empty(len(rows))
             for aspect, side in ("log_cdf", ~upper), ("log_sf", upper):
-                if exact:
-                    mass[side], error = self.mean_of(aspect, members[rows[side]], x[side], 0.0)
+                if floor is not None:
+                    own = rows[side]
+                    mass[side], error = self.mean_of(aspect, members[own], x[side], floor[own])
                     self.solved.accept(error.max(initial=0), "The predictive distribution")
                 else:
                     mass[side] = self.roughly(aspect, members[rows[side]], x[side])
@@ -173,7 +197,7 @@ class Mixtures:
         """One quantile of each member, at a level strictly between 0 and 1."""
         own, back = np.unique(members, return_inverse=True)
         centre, spread, _ = (part[back] for part in self.guess(own))
-        rough, fine = self._tail(members, False), self._tail(members, True)
+        rough, fine = self._tail(members), self._tail(members, np.minimum(5 * np.fmin(q, 1 - q), 1))
         if self.discrete:
             x = quantiles.discrete(rough, q, centre, spread)
             return quantiles.discrete(fine, q, x, np.ones(len(q))) if exact else x
@@ -183,9 +207,11 @@ class Mixtures:
             return x
         # The slope of a sum over nodes means nothing where the noise is narrower than their gaps.
         around = [rough(np.arange(len(q)), x + way * 0.02 / slope, q > 0.5) for way in (-1, 1)]
-        steady = np.abs(np.abs(np.diff(quantiles.ndtri(around), axis=0)[0]) / 0.04 - 1) < 0.02
+        steady = np.abs(np.abs(np.diff(ndtri(around), axis=0)[0]) / 0.04 - 1) < 0.02
         slope = np.where(steady, slope, np.minimum(slope, 1 / spread))
-        return quantiles.continuous(fine, q, x, slope, (low, high), min(10 * self.solved.aim, 3e-3))[0]
+        return quantiles.continuous(
+            fine, q, x, slope, (low, high), min(10 * self.solved.aim, 3e-3)
+        )[0]
 
 
 class MixtureLaw:
@@ -206,15 +232,32 @@ class MixtureLaw:
         return self._moments[0], self._moments[1]
 
     def _mean(self, aspect: str, x: np.ndarray, unit: float = 1.0) -> np.ndarray:
-        floor = 0.0 if len(x) <= FEW_VALUES else FAINT * unit
-        value, error = self.site.mean_of(aspect, self.member.repeat(len(x)), x, floor)
+        value, error = self.site.mean_of(aspect, self.member.repeat(len(x)), x, FLOOR * unit)
+        if len(x) <= FEW_VALUES and (faint := value < FAINT * unit).any():
+            value[faint] = self.site.mean_of(aspect, self.member.repeat(faint.sum()), x[faint], 0)[
+                0
+            ]
         worst = np.nan_to_num(error / np.maximum(value, unit)).max()
         self.site.solved.accept(worst, "The predictive distribution")
         return np.maximum(value, 0)
 
     def density(self, x: np.ndarray) -> np.ndarray:
-        spread = self.site.guess(self.member)[1][0]
-        return self._mean("log_prob", x, 1 / max(spread, self.discrete))
+        _, (spread,), (share,) = self.site.guess(self.member)
+        unit = 1 / max(spread, self.discrete)
+        if share > NARROW:
+            return self._mean("log_prob", x, unit)
+
+        # A spike can fall between all the nodes. The step of the CDF beside it cannot be missed.
+        def both(points: np.ndarray, some: np.ndarray) -> np.ndarray:
+            members = self.member.repeat(len(some))
+            spike, step = (
+                self.site.terms(a, points, members, x[some]) for a in ("log_prob", "log_cdf")
+            )
+            return np.array([spike / unit, step])
+
+        value, error = self.site.solved.means(both, len(x), FLOOR, each=2)
+        self.site.solved.accept(error.max(), "The predictive distribution")
+        return np.maximum(value[0], 0) * unit
 
     def cdf(self, x: np.ndarray) -> np.ndarray:
         return np.minimum(self._mean("log_cdf", x), 1)
@@ -235,7 +278,9 @@ class MixtureLaw:
         aspect = ("low", "high")[side]
         if not self.site.aspects[aspect].varies:
             return self.site.support(self.member)[side][0]
-        law = self.site.solved.grid.law(self.site[aspect].one(self.member[0]), discrete=self.discrete)
+        law = self.site.solved.grid.law(
+            self.site[aspect].one(self.member[0]), discrete=self.discrete
+        )
         return law.ppf(np.array([float(side)]))[0]
 
     def outline(self) -> tuple[np.ndarray, np.ndarray]:

@@ -142,7 +142,9 @@ def _population(density: Density, points: np.ndarray, frames: np.ndarray) -> np.
         centres = centres + (frames @ chosen.mean(axis=2, keepdims=True))[:, :, 0]
         centres = admit(density.axes, centres.T).T
         shape = chosen @ chosen.swapaxes(1, 2) / elite
-        frames = np.clip(frames @ np.linalg.cholesky(0.85 * shape + 0.05 * np.eye(k)), -1e150, 1e150)
+        frames = np.clip(
+            frames @ np.linalg.cholesky(0.85 * shape + 0.05 * np.eye(k)), -1e150, 1e150
+        )
         moving = (np.abs(frames).max(axis=2) > EPS * np.abs(centres)).any(axis=1)
         go = (top - last > _noise(top) / 4) & moving
         if not go.any():

@@ -20,7 +20,7 @@ from jaxbayes.model.outcomes import Forecast, forecasts
 from jaxbayes.model.simulate import simulate
 from jaxbayes.queries import checks, derived, summary
 from jaxbayes.queries.marginal import Marginal
-from jaxbayes.queries.mixture import NARROW, MixtureLaw, Mixtures
+from jaxbayes.queries.mixture import NARROW, SHORT_TABLE, MixtureLaw, Mixtures
 from jaxbayes.queries.solved import Solved
 from jaxbayes.solve import FEW, MOST_PARAMETERS, solve
 
@@ -39,19 +39,18 @@ class Predictor:
         self._mixtures: dict[str, Mixtures | None] = {}
 
     def _of(self, name: str, aspects: dict[str, Any], problems: int) -> Mixtures | None:
-        if not aspects or self.forecast.unknowns(list(aspects.values())):
+        if not aspects or self.forecast.unknowns(aspects.values()):
             return None
         discrete = self.forecast.sites[name].discrete
+        aspects = self.forecast.at_point(aspects)
         return Mixtures(self.solved, aspects, self.forecast.inputs, discrete, problems)
-
-    def _aspects(self, name: str) -> dict[str, Any]:
-        site = self.forecast.sites[name]
-        return site.aspects if site.aspects else {"mean": site.value}
 
     def mixtures(self, name: str) -> Mixtures | None:
         """A whole site, if nothing upstream of it is unknown at a point."""
         if name not in self._mixtures:
-            self._mixtures[name] = self._of(name, self._aspects(name), self.forecast.problems)
+            self._mixtures[name] = self._of(
+                name, self.forecast.sites[name].aspects, self.forecast.problems
+            )
         return self._mixtures[name]
 
     def check(self, name: str, site: Mixtures, members: np.ndarray) -> None:
@@ -70,7 +69,8 @@ class Predictor:
         site, flat = self.mixtures(name), member
         if site is None and self.forecast.problems == 1:
             # One element may need nothing unknown, as for a fitted group among new ones.
-            own = {k: element(x, member, self.forecast.inputs) for k, x in self._aspects(name).items()}
+            aspects = self.forecast.sites[name].aspects
+            own = {k: element(x, member, self.forecast.inputs) for k, x in aspects.items()}
             site, flat = self._of(name, own, 1), 0
         if site is None:
             return self._joint(name, member) or self._drawn(name, member)
@@ -84,15 +84,16 @@ class Predictor:
             mean, sd = _table_moments(values, mass)
             return AtomLaw(values, mass[0], lambda: (mean[0], sd[0], error), error)
         complete = {"log_cdf", "variance"} <= site.aspects.keys()
-        if not complete or self._is_narrow(site, members)[0]:
+        if not complete or self.is_narrow(site, members)[0]:
             if law := self._joint(name, member):
                 return law
         return MixtureLaw(site, flat) if complete else self._drawn(name, member)
 
-    def _is_narrow(self, site: Mixtures, members: np.ndarray) -> np.ndarray:
+    def is_narrow(self, site: Mixtures, members: np.ndarray) -> np.ndarray:
         """Whether one joint fit, which can lie along the ridge, beats many integrals of a step."""
-        cheap = len(self.solved.target.axes) <= FEW and self.solved.box is None
-        return (site.guess(members)[2] < NARROW) & (cheap and not site.discrete)
+        _, spread, share = site.guess(members)
+        limit = NARROW * min(len(self.solved.target.axes), FEW)
+        return (share < limit) & (spread > SHORT_TABLE * site.discrete) & (self.solved.box is None)
 
     def _joint(self, name: str, member: int) -> Law | None:
         solved, size = self.solved, self.forecast.sites[name].value.size
@@ -100,7 +101,8 @@ class Predictor:
         target = joint_target(self.forecast, name, member % size, member // size, room)
         if target is None or solved.box is not None:
             return None
-        one_more = len(solved.target.axes) == FEW == len(target.axes) - 1
+        # A lattice can still keep the fit's own aim in one more dimension than it is chosen for.
+        one_more = len(target.axes) == FEW + 1
         for tol in (solved.aim, solved.tol) if one_more else (solved.tol,):
             try:
                 grid = solve(target, tol=tol)
@@ -131,7 +133,14 @@ class Predictor:
 
     def marginal(self, label: str, name: str, member: int) -> Marginal:
         law = partial(self.solved.accepted, label, partial(self.law, name, member))
-        return Marginal(label, law, partial(self.draw, name, member))
+
+        def draw(n: int, rng: np.random.Generator) -> np.ndarray:
+            if self.forecast.sites[name].random and not self.forecast.samplers[name]:
+                return marginal.ppf(rng.random(n))
+            return self.draw(name, member, n, rng)
+
+        marginal = Marginal(label, law, draw)
+        return marginal
 
     @quietly
     def rows(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
@@ -151,7 +160,7 @@ class Predictor:
             below = np.cumsum(mass, axis=1)[:, :-1, None] < q - 1e-12
             return np.column_stack([*_table_moments(values, mass), values[below.sum(axis=1)]])
         elif {"log_cdf", "variance"} <= site.aspects.keys():
-            wide = ~self._is_narrow(site, members)
+            wide = ~self.is_narrow(site, members)
             if wide.any():
                 pairs = np.repeat(members[wide], len(q)), np.tile(q, wide.sum())
                 rows[wide, 2:] = site.ppf(*pairs).reshape(-1, len(q))
@@ -191,13 +200,9 @@ class Prediction(Mapping[str, Marginal]):
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
         self._marginals: dict[str, Marginal] = {}
-
-    @cached_property
-    def _sites(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the outcomes and deterministic sites. New effects are only drawn on the way."""
-        forecast = self._predictor.forecast
-        hidden = forecast.target.plan.reading.latents
-        return {k: site.value.shape for k, site in forecast.sites.items() if k not in hidden}
+        # The effects of new groups are drawn on the way, but are not themselves predictions.
+        sites, hidden = predictor.forecast.sites, predictor.solved.target.plan.reading.latents
+        self._sites = {name: x.value.shape for name, x in sites.items() if name not in hidden}
 
     @cached_property
     def _places(self) -> dict[str, tuple[str, int]]:
@@ -247,7 +252,9 @@ class Prediction(Mapping[str, Marginal]):
 
     def sample(self, n: int, *, seed: int | np.random.Generator) -> dict[str, np.ndarray]:
         """Make ``n`` independent joint draws: a dict by site of arrays ``(n, *shape)``."""
-        n, rng = checks.whole("n", n), checks.generator(seed)
+        return self._draw(checks.whole("n", n), checks.generator(seed))
+
+    def _draw(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         points = self._predictor.solved.grid.draw(n, rng)
         return simulate(self._predictor.forecast, points, rng, self._sites)
 

@@ -27,6 +27,7 @@ def continuous(
     It takes one more step from a score that is within ``close`` of its level.
     """
     upper, x, slope = q > 0.5, x.copy(), slope.copy()
+    width = 1e-3 * close / slope
     low, high = (np.array(end) for end in support)
     rows, before, earlier = np.arange(len(q)), *np.full((2, len(q)), np.nan)
     for step in range(STEPS):
@@ -43,6 +44,7 @@ def continuous(
         part = np.where(a == support[0][rows], 0.1, np.where(b == support[1][rows], 0.9, 0.5))
         inside = (a <= new) & (new <= b) & ((step < 8) | (step % 2 == 0) | np.isinf(b - a))
         done = (np.abs(gap) < close) | (b - a <= 1e-15 * np.abs(at))
+        done |= (b - a < width[rows]) & (a > support[0][rows]) & (b < support[1][rows])
         x[rows] = np.where(inside, new, np.where(done, at, a + part * (b - a)))
         rows = rows[~done]
         if not len(rows):
@@ -57,7 +59,9 @@ def discrete(tail: Tail, q: np.ndarray, x: np.ndarray, step: np.ndarray) -> np.n
     rows = np.arange(len(q))
     for _ in range(STEPS):
         mass, level = tail(rows, x[rows], upper[rows]), q[rows]
-        reached = np.where(upper[rows], mass <= (1 - level) * (1 + 1e-10), mass >= level * (1 - 1e-10))
+        reached = np.where(
+            upper[rows], mass <= (1 - level) * (1 + 1e-10), mass >= level * (1 - 1e-10)
+        )
         high[rows[reached]], low[rows[~reached]] = x[rows[reached]], x[rows[~reached]]
         middle = np.floor((low + high) / 2)
         x = np.where(np.isinf(low), high - step, np.where(np.isinf(high), low + step, middle))

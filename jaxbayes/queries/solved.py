@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.boxed import solve_on_box
-from jaxbayes.boxed import solve_on_box
 from jaxbayes.errors import AccuracyError
 from jaxbayes.grid.rule import Estimate, Grid, Law
 from jaxbayes.model.target import Target
 from jaxbayes.solve import AIM, WORST_USABLE, Tick, solve
 
 Columns = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Maps points ``(d, 1, n)`` and the indices ``(k,)`` of some quantities to their values ``(k, n)``."""
+"""Maps points ``(d, 1, n)`` and the indices ``(k,)`` of some quantities to their values ``(k, n)``, or
+``(each, k, n)`` for groups."""
 
 EMPTY = -40.0
 """A node with a lower log weight than this holds no mass that any answer could show."""
@@ -92,23 +91,24 @@ class Solved:
         points, log_weights = self.nodes
         return points[:, np.unique(spread_over(np.exp(log_weights / 8), SKETCH_NODES // 4))]
 
-    def means(self, columns: Columns, count: int, floor: Any = 0.0) -> Estimate:
-        """The posterior means of many quantities, a few at a time.
+    def means(self, columns: Columns, count: int, floor: Any = 0.0, each: int = 0) -> Estimate:
+        """The posterior means of many quantities, a few at a time, or of groups of ``each``.
 
-        Each is good to the aim, relative to its own size plus its ``floor``. A floor spares the rule
-        from refining for the digits of what is too small to matter.
+        A mean is good to the aim, relative to its own size plus its ``floor``. A floor spares the
+        rule from refining for the digits of what is too small to matter.
         """
         floors = np.broadcast_to(floor, count)
-        value, error = np.empty((2, count))
-        step = max(LEAST_COLUMNS, VALUES_AT_ONCE // len(self.nodes[1]))
+        value, error = np.empty((2, *([each] if each else []), count))
+        step = max(LEAST_COLUMNS, VALUES_AT_ONCE // len(self.nodes[1])) // max(each, 1) or 1
         for start in range(0, count, step):
             some = np.arange(start, min(start + step, count))
 
             def function(points: np.ndarray, some: np.ndarray = some) -> np.ndarray:
                 values = columns(points.reshape(len(points), 1, -1), some) + floors[some, None]
-                return values.reshape(len(some), *points.shape[1:])
+                return values.reshape(value[..., some].size, *points.shape[1:])
 
-            value[some], error[some] = self.grid.expect(function)
+            found = np.reshape(self.grid.expect(function), (2, *value.shape[:-1], -1))
+            value[..., some], error[..., some] = found
         return Estimate(value - floors, error)
 
 

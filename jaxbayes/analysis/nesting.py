@@ -1,0 +1,72 @@
+"""Rules in which some parameters stay fixed while the others are summed out.
+
+A triangular frame puts the outer parameters first, so that moving along an inner axis leaves them
+as they are. Each rule is checked against the evidence of the fit, which shows any mass it misses.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.special import ndtri
+
+from jaxbayes.grid.lattice import STRETCH, stretch
+from jaxbayes.grid.peaks import even_points
+from jaxbayes.queries.solved import Solved
+from jaxbayes.solve import FEW
+
+MOST_NODES = 2**20
+
+
+def nested_rules(
+    solved: Solved, outer: np.ndarray | None
+) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+    """Points ``(d, a, b)`` whose outer axes vary only with a, their weights, and the mass missed."""
+    target, (some, weights) = solved.target, solved.sketch
+    outer = np.ones(len(target.axes), bool) if outer is None else outer
+    whole = np.array([axis.kind == "integer" for axis in target.axes])
+    order = np.flatnonzero(~whole)[np.argsort(~outer[~whole], kind="stable")]
+    scatter = (
+        np.atleast_2d(np.cov(some[order], aweights=weights, ddof=0)) if len(order) else np.eye(0)
+    )
+    frame = np.zeros((len(outer), len(outer)))
+    frame[np.ix_(order, order)] = np.linalg.cholesky(scatter)
+    centre, scale = np.where(whole, 0, some @ weights), np.log(np.diag(frame)[order]).sum()
+    for level in range(8):
+        sides = []
+        for side in (outer, ~outer):
+            z, logs = _offsets(np.count_nonzero(side & ~whole), level, len(order) > FEW)
+            listed = (
+                np.unique(solved.nodes[0][side & whole], axis=1)
+                if (side & whole).any()
+                else np.empty((0, 1))
+            )
+            offsets = frame[:, side & ~whole] @ z
+            offsets = offsets[:, :, None] + (np.eye(len(outer))[:, side & whole] @ listed)[:, None]
+            sides.append((offsets.reshape(len(outer), -1), np.repeat(logs, listed.shape[1])))
+        (a, log_a), (b, log_b) = sides
+        if log_a.size * log_b.size > MOST_NODES:
+            return
+        points = centre[:, None, None] + a[:, :, None] + b[:, None]
+        mass = np.exp(
+            target.log_density(points) + log_a[:, None] + log_b + scale - solved.grid.log_evidence
+        )
+        rows, columns = mass.sum(axis=1) > 1e-12, mass.sum(axis=0) > 1e-12
+        yield (
+            points[:, rows][:, :, columns],
+            mass[rows][:, columns] / mass.sum(),
+            abs(mass.sum() - 1),
+        )
+
+
+def _offsets(k: int, level: int, scattered: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Whitened offsets ``(k, n)`` and their log volumes: a lattice, or evenly spread points."""
+    if scattered and k > 1:
+        t = 1.1 * ndtri(even_points(k, 256 << level))
+        logs = np.log(1.1 * math.sqrt(2 * math.pi)) + (t / 1.1) ** 2 / 2 - np.log(t.shape[1]) / k
+    else:
+        step, reach = 0.5 / 1.4**level, 6 + level / 2
+        ticks = step * np.arange(-round(reach / step), round(reach / step) + 1)
+        t = np.reshape(np.meshgrid(*[ticks] * k), (k, len(ticks) ** k))
+        logs = np.full(t.shape, np.log(step))
+    return stretch(t), (logs + np.log(np.cosh(t / STRETCH))).sum(axis=0)

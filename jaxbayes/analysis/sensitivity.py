@@ -1,0 +1,78 @@
+"""How the posterior moves as the prior, or the likelihood, is raised to a power.
+
+The slope of a posterior mean against the log of that power is the covariance of the quantity with the
+log of the part that is raised, so it needs no refit.
+"""
+
+import numbers
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxbayes.density import FLOOR
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid.laws import quietly
+from jaxbayes.queries.solved import Solved
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS = ["prior_mean", "prior_sd", "likelihood_mean", "likelihood_sd"]
+NOTABLE = 0.1
+"""A slope, in sds, that is worth a mention: that of an sd whose prior has a fifth of the precision."""
+CONFLICT = 2.0
+"""The joint sds between the centres of the prior and the likelihood, from which they disagree."""
+
+
+@quietly
+def sensitivity(solved: Solved, power: float | None) -> "pd.DataFrame":
+    import pandas as pd
+
+    if power is not None and not (isinstance(power, numbers.Real) and 0 < power < np.inf):
+        raise JaxBayesError(f"power must be a positive number, such as 2, not {power!r}.")
+    slopes = _slopes(solved)
+    moves = slopes if power is None else _moves(solved, power)
+    table = pd.DataFrame(moves, index=list(solved.target.names), columns=COLUMNS)
+    return table.assign(reading=[_reading(*row) for row in slopes])
+
+
+def _slopes(solved: Solved) -> np.ndarray:
+    target, mean, sd = solved.target, solved.grid.mean, solved.grid.sd
+    parts = target.tempered(1, 0, 0), target.tempered(0, 1, 0)
+    centres = [np.median(part.log_density(solved.bulk)) for part in parts]
+    usable = np.flatnonzero(np.isfinite(sd) & (sd > 0))
+
+    def columns(points: np.ndarray, some: np.ndarray) -> np.ndarray:
+        own = usable[some]
+        z = (target.values(points)[own, 0] - mean[own, None]) / sd[own, None]
+        logs = [part.log_density(points) - centre for part, centre in zip(parts, centres)]
+        return np.array([np.where(g > FLOOR, g, 0) * f for g in logs for f in (z, (z * z - 1) / 2)])
+
+    found, error = solved.means(columns, len(usable), 1.0, each=len(COLUMNS))
+    relative = np.where(np.isfinite(found), error / (2 + np.abs(found)), 0)
+    solved.accept(relative.max(initial=0), "The sensitivity")
+    slopes = np.outer(np.where(sd == 0, 0, np.nan), np.ones(len(COLUMNS)))
+    slopes[usable] = found.T
+    return slopes
+
+
+def _moves(solved: Solved, power: float) -> np.ndarray:
+    old, target = solved.grid, solved.target
+    grids = [solved.again(target.tempered(*powers)).grid for powers in ((power, 1), (1, power))]
+    moves = [change for new in grids for change in (new.mean - old.mean, new.sd - old.sd)]
+    return np.transpose(np.where(old.sd == 0, 0, moves / np.where(old.sd < np.inf, old.sd, np.nan)))
+
+
+def _reading(prior_mean: float, prior_sd: float, _: float, likelihood_sd: float) -> str:
+    if not np.isfinite([prior_mean, prior_sd, likelihood_sd]).all():
+        return "undefined, as a moment does not exist"
+    if max(abs(prior_mean), 2 * abs(prior_sd)) < 2 * NOTABLE:
+        return "the data dominate"
+    # For two Gaussians, this is exactly the distance between their centres over its own sd.
+    if abs(prior_mean) > CONFLICT * np.sqrt(max(4 * abs(prior_sd * likelihood_sd), NOTABLE**2)):
+        return "prior-data conflict"
+    return (
+        "the prior dominates"
+        if abs(likelihood_sd) < NOTABLE
+        else "the prior and the data both count"
+    )
