@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from jaxbayes.density import FLOOR, Density
-from jaxbayes.grid.peaks import EPS, Peaks, admit, join, spread
+from jaxbayes.grid.peaks import EPS, Peaks, admit, join, spread, whiten
 
 STENCIL_DROP = 0.04
 """The second difference that a stencil aims for, in nats: a step of a fifth of an sd."""
@@ -21,6 +21,8 @@ NEWTON_STEPS = 60
 SETBACKS = 6
 """Steps without progress, or with a stencil over an edge, before the population takes over."""
 GENERATIONS = 160
+CROWD = 600
+"""The most populations that are compared pair by pair, to spare the many axes repeated work."""
 
 
 def climb(density: Density, which: np.ndarray, points: np.ndarray, frames: np.ndarray) -> Peaks:
@@ -106,6 +108,18 @@ def newton(density: Density, starts: Peaks, steps: int = NEWTON_STEPS) -> Peaks:
     return join(done)
 
 
+def _redundant(
+    which: np.ndarray, centre: np.ndarray, frame: np.ndarray, height: np.ndarray, generation: int
+) -> np.ndarray:
+    """Populations that overlap a better one, or that still trail far behind most of the others."""
+    z = whiten(frame, centre.T - centre[:, :, None])
+    near = (z * z).sum(axis=1) < 4 * centre.shape[1]
+    rank = np.argsort(np.argsort(-height, kind="stable"))
+    ahead = (which[:, None] == which) & (rank[:, None] < rank)
+    trailing = (ahead & (height[:, None] > height + 30)).sum(axis=0) > 256 / generation
+    return (ahead & near & near.T).any(axis=0) | trailing
+
+
 def evolve(density: Density, starts: Peaks) -> Peaks:
     """Fit a population to the region within a few nats of the best point seen.
 
@@ -154,6 +168,9 @@ def evolve(density: Density, starts: Peaks) -> Peaks:
         stop = ((calm >= 10) & settled) | (calm >= 30) | (generation == GENERATIONS - 1)
         if stop.any():
             done.append(Peaks(which, point, frame, height, np.zeros(len(which), bool)).take(stop))
+        if d > 3 and generation % 8 == 7 and len(which) <= CROWD:
+            stop |= _redundant(which, centre, frame, height, generation)
+        if stop.any():
             if stop.all():
                 break
             state = (which, point, frame, height, centre, calm, volume)

@@ -235,6 +235,8 @@ def _thorough(density: Density, peaks: Peaks) -> Peaks:
     visited = peaks.take(slice(0))
     for _ in range(THOROUGH_ROUNDS):
         heavy = _heaviest(peaks, NEGLIGIBLE)
+        if d > 3 and len(visited.which):  # on many axes, the rough peaks of one mass never run out
+            heavy = heavy.take(heavy.smooth)
         fresh = heavy.take(~_near_any(visited, heavy.point)).take(slice(4))
         if not len(fresh.which):
             break

@@ -20,6 +20,8 @@ from jaxbayes.grid.sobol.tally import Goal, Tally
 
 FIRST_NODES, FEWEST_NODES, MOST_NODES = 2**12, 2**15, 2**25
 """Of the first round, and of any that may give the answer."""
+PART_NODES = 256
+"""The fewest nodes that a part can be fitted to."""
 SAMPLE = 2**16
 """The most points that a round hands on to the next fit."""
 WITHIN_REACH = 16.0
@@ -46,16 +48,17 @@ def adapt(
     wild: np.ndarray | float = 0.0,
 ) -> tuple[Tally, Survey]:
     """The last round, after about ``budget`` nanoseconds of estimated work at the most."""
-    size, step, repeats, before, scouted = FIRST_NODES, 0, 0, 1e-9, not goal.evidence
+    size = max(FIRST_NODES, PART_NODES * 2 ** len(mixture.fitted).bit_length())
+    step, repeats, before, scouted = 0, 0, 1e-9, not goal.evidence
     seen: Sample = np.empty((len(density.axes), 0)), np.empty(0)
     survey = None
     while True:
-        tally, even = _first_look(Nodes(density, mixture, size, step), goal, wild)
-        collapsed = even < COLLAPSED and repeats < REPEATS and budget > 0
+        tally, (points, logs) = _first_look(Nodes(density, mixture, size, step), goal, wild)
         if survey is None or step == 1 or abs(survey.log_evidence - tally.log_evidence) > 0.2:
             survey = Survey(tally)
-        if not collapsed:
-            survey.judge(tally)
+        survey.judge(tally)
+        even = effective(np.exp(logs) * tally.leverage(points)) / tally.count
+        collapsed = even < COLLAPSED and repeats < REPEATS and budget > 0
 
         affordable = min(max(budget / tally.nodes.cost, 2.0 * FEWEST_NODES), MOST_NODES)
         needed = tally.count * (tally.error / aim) ** RATE
@@ -96,8 +99,8 @@ def adapt(
         size = size if collapsed and (repeats % 3 or size >= 2**15) else 2 * size
 
 
-def _first_look(nodes: Nodes, goal: Goal, wild: np.ndarray | float) -> tuple[Tally, float]:
-    """The tally of the first nodes, and the share of them that is effective."""
+def _first_look(nodes: Nodes, goal: Goal, wild: np.ndarray | float) -> tuple[Tally, Sample]:
+    """The tally of the first nodes, and those nodes."""
     points, logs = nodes.listed(nodes.first)
     if not len(logs):
         raise AccuracyError(
@@ -108,7 +111,7 @@ def _first_look(nodes: Nodes, goal: Goal, wild: np.ndarray | float) -> tuple[Tal
     tails.check_proper(axes, points, logs, tails.walls(axes))
     tally = Tally(nodes, goal, nodes.first)
     tally.wild += wild
-    return tally, effective(np.exp(logs) * tally.leverage(points)) / tally.count
+    return tally, (points, logs)
 
 
 def _sample(tally: Tally) -> Sample:
@@ -148,4 +151,6 @@ def _uncovered(tally: Tally, survey: Survey, seen: Sample) -> tuple[Sample, floa
     """Known mass where the nodes are too sparse to have met it, and the error that it implies."""
     points, logs = joined((seen[0], seen[1] - tally.log_evidence), survey.beyond(tally))
     points, logs = tally.unseen((points, logs))
-    return (points[:, logs > -20], np.minimum(logs[logs > -20], -3)), float(np.exp(logs).sum())
+    total = log_sum(logs)
+    logs = logs - max(total + 2, 0)  # the next fit should heed these, and not be ruled by them
+    return (points[:, logs > -20], logs[logs > -20]), float(np.exp(total))

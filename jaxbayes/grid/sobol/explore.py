@@ -36,7 +36,7 @@ def walk(
     y, own = (mixture.parts[-2].whiten(each).clip(-1e6, 1e6) for each in (marks, starts))
     few = min(NEIGHBOURS, marks.shape[1])
     nearest = np.argpartition((y * y).sum(axis=0) - 2 * own.T @ y, few - 1, axis=1)[:, :few]
-    frame = mixture.fitted[int(mixture.shares.argmax())].outline()[1]
+    frame = mixture.parts[int(mixture.shares[: len(mixture.fitted)].argmax())].outline()[1]
 
     def height(points: np.ndarray) -> np.ndarray:
         logs = density.log_density(points)

@@ -20,6 +20,7 @@ from jaxbayes.grid.rule import Estimate, Law
 from jaxbayes.grid.search import Found, search
 from jaxbayes.grid.sobol.adapt import RATE, adapt
 from jaxbayes.grid.sobol.curve import Curve, CurveLaw
+from jaxbayes.grid.sobol.explore import scout
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
@@ -55,13 +56,25 @@ def place(
 @serially()
 def _lay(batch: Counted, problem: int, peaks: Peaks, aim: float, patience: float) -> "SobolGrid":
     density = member(batch, problem)
-    tails.check_ridge(density, peaks.take(slice(1)))
     goal = Goal(density.values, second=True, evidence=True)
-    tally, survey = adapt(density, Mixture.on_peaks(density, peaks), goal, aim, BUDGET * patience)
+    tally, survey = adapt(density, _start(density, peaks), goal, aim, BUDGET * patience)
     error = tally.error + float(np.median(noise_at(density, survey.peaks())))
     tally.nodes.density = survey.density = member(batch.base, problem)  # no longer counted
     results = tally.log_evidence, tally.mean, tally.scale, error, int(batch.spent[problem])
     return SobolGrid(tally.nodes, tally.sizes, survey, *results, aim, patience)
+
+
+def _start(density: Density, peaks: Peaks) -> Mixture:
+    """The first mixture. A highest peak that is not smooth may be a neck, which holds no mass."""
+    if not peaks.smooth[0]:
+        part, log_evidence = scout(density)
+        point, frame = part.outline()
+        if log_evidence > np.nan_to_num(peaks.log_mass()[0]) + 2 * len(point) + 5:
+            height = np.array([log_evidence - np.linalg.slogdet(frame)[1]])
+            found = Peaks(peaks.which[:1], point[None], frame[None], height, np.zeros(1, bool))
+            return Mixture.on_peaks(density, join([found, peaks.take(peaks.smooth)]))
+        tails.check_ridge(density, peaks.take(slice(1)))
+    return Mixture.on_peaks(density, peaks)
 
 
 @dataclass(frozen=True)

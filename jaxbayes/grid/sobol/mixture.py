@@ -15,7 +15,7 @@ from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE
 from jaxbayes.grid.sobol.sample import effective, log_sum, temper, thin
 from jaxbayes.grid.sobol.transport import Transport
 
-GUARD_SHARES = np.array([0.02, 0.004])
+GUARD_SHARES = np.array([0.03, 0.004])
 """Of a widened copy of the whole posterior, and of the prior."""
 GUARD_WIDTH, GUARD_FREEDOM, PEAK_FREEDOM = 1.5, 3.0, 7.0
 MOST_PARTS = 128

@@ -10,7 +10,8 @@ import numpy as np
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.grid.climb import newton
 from jaxbayes.grid.peaks import Peaks, admit, bounds, spread, triangular
-from jaxbayes.grid.views import View
+from jaxbayes.grid.sobol.sample import Sample, joined
+from jaxbayes.grid.views import Sections
 
 DISTANCES = {
     "linear": np.concatenate([[4, 8, 20, 100], 10.0 ** np.r_[3:7, 8:20:3, 20:130:10]]),
@@ -37,26 +38,41 @@ def _strides(density: Density, axis: int, sign: int, centre: float, width: float
     return np.array([centre + sign * away, np.log(length)])
 
 
-def _sound(density: Density, points: np.ndarray, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sound(density: Density, points: np.ndarray, logs: np.ndarray) -> Sample:
     points, logs = points[:, logs > SPENT], logs[logs > SPENT]
     keep = density.rounding(points) < 0.1 if len(logs) else np.zeros(0, bool)
     return points[:, keep], logs[keep]
 
 
-def straight(density: Density, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Points (d, n) and log shares of the mass, on lines through a few of ``draws`` (d, m)."""
+def straight(density: Density, draws: np.ndarray) -> Sample:
+    """Points and log shares of the mass, on lines through a few of ``draws`` (d, m).
+
+    There is one along each axis, and one that swells all the unbounded axes together, as into a cone.
+    """
     centre, width = _bulk(draws)
-    some = draws[:, len(draws[0]) // 8 :: len(draws[0]) // 4]
-    lines, lengths = [some[:, None]], []
+    some = draws[:, None, len(draws[0]) // 8 :: len(draws[0]) // 4]
+    lines, lengths = [], []
     for axis, sign in _ends(density):
         at, length = _strides(density, axis, sign, centre[axis], width[axis])
-        lines.append(np.repeat(some[:, None], len(at), axis=1))
+        lines.append(np.repeat(some, len(at), axis=1))
         lines[-1][axis] = at[:, None]
-        lengths.append(length - np.log(4 * width[axis] * some.shape[1]))
-    points = admit(density.axes, np.concatenate(lines, axis=1))
-    logs = density.log_density(points)
-    logs = logs[1:] - logs[0] + np.concatenate(lengths)[:, None]
-    return _sound(density, points[:, 1:].reshape(len(points), -1), logs.ravel())
+        lengths.append(length - np.log(4 * width[axis]))
+    linear = np.array([axis.kind == "linear" for axis in density.axes])
+    swell = DISTANCES["linear"]
+    lines.append(some * np.where(linear[:, None], swell, 1)[:, :, None])
+    lengths.append(np.log(swell) * linear.sum() + np.log(np.diff(np.log(swell), prepend=1)))
+    if linear.sum() < 2:
+        del lines[-1], lengths[-1]
+    points = admit(density.axes, np.concatenate([some, *lines], axis=1))
+    own, *logs = np.split(density.log_density(points), np.cumsum([1, *map(len, lengths[:-1])]))
+    # A draw may lie low on its line, so the first strides also say how high the bulk is.
+    shares = [
+        line - np.maximum(own, line[:2].max(axis=0, initial=-np.inf) + 3)
+        + length[:, None]
+        for line, length in zip(logs, lengths)
+    ]
+    logs = np.concatenate(shares).ravel() - np.log(some.shape[2])
+    return _sound(density, points[:, 1:].reshape(len(points), -1), logs)
 
 
 def _ends(density: Density) -> list[tuple[int, int]]:
@@ -68,25 +84,7 @@ def _bulk(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, np.where(high > low, (high - low) / 2, 0.5)
 
 
-class _Slices(View):
-    """Problem i is the density over the ``free`` (p, c) axes of ``anchor`` (p, d)."""
-
-    def __init__(self, base: Density, anchor: np.ndarray, free: np.ndarray) -> None:
-        super().__init__(base)
-        self.anchor, self.free, self.count = anchor, free, len(anchor)
-        self.axes = tuple(type(axis)("", "linear") for axis in base.axes[: free.shape[1]])
-
-    def whole(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
-        full = np.repeat(self.anchor[which].T[:, :, None], points.shape[2], axis=2)
-        full[self.free[which].T, np.arange(len(which))] = points
-        return admit(self.base.axes, full)
-
-    def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
-        assert which is not None
-        return self.base.log_density(self.whole(points, which))
-
-
-def curved(density: Density, draws: np.ndarray, log_evidence: float) -> tuple[np.ndarray, np.ndarray]:
+def curved(density: Density, draws: np.ndarray, log_evidence: float) -> Sample:
     """Points (d, n) and log shares of the mass, along the ridge of each continuous axis."""
     smooth = [k for k, axis in enumerate(density.axes) if axis.kind != "integer"]
     found = [(np.empty((len(draws), 0)), np.empty(0))]
@@ -99,7 +97,7 @@ def curved(density: Density, draws: np.ndarray, log_evidence: float) -> tuple[np
                 frame = triangular(offsets[[axis, *free]]) / np.sqrt(draws.shape[1])
                 strides = _strides(density, axis, sign, centre[axis], width[axis])
                 found += _walk(density, centre, frame, axis, free, strides, log_evidence)
-    return _sound(density, *(np.concatenate(each, axis=-1) for each in zip(*found)))
+    return _sound(density, *joined(*found))
 
 
 def _walk(
@@ -110,9 +108,10 @@ def _walk(
     free: list[int],
     strides: np.ndarray,
     log_evidence: float,
-) -> list[tuple[np.ndarray, np.ndarray]]:
+) -> list[Sample]:
     c, one, found = len(free), np.zeros(1, int), []
     log = np.array([density.axes[k].kind == "log" for k in (axis, *free)])
+    held = [k for k in range(len(centre)) if k not in free]
     anchor, point, frame = centre.copy(), centre[free], lower[1:, 1:]
     # Trends per unit of the way: that of the coordinates, and that of their log widths.
     drift, swell = np.zeros(c), np.zeros(c)
@@ -124,16 +123,17 @@ def _walk(
         carried = centre[free] + (point - centre[free]) * (grown if log[0] else np.exp(step))
         guesses = np.array([point, np.where(log[1:], point + drift * step, carried)])
         anchor[axis] = at
-        slices = _Slices(density, anchor[None], np.array([free]))
-        guess = guesses[slices.log_density(guesses.T[:, None], one).argmax()]
+        section = Sections(density, held + free, anchor[held, None])
+        guess = guesses[section.log_density(guesses.T[:, None], one).argmax()]
         start = Peaks(one, guess[None], (grown[:, None] * frame)[None], np.zeros(1), np.zeros(1))
-        peak = newton(slices, start)
+        peak = newton(section, start)
         if not peak.smooth[0] or peak.height[0] < FLOOR:
             break
         drift, swell = (peak.point[0] - point) / step, np.log(spread(peak.frame[0]) / spread(frame))
         point, frame, way, swell = peak.point[0], peak.frame[0], way + step, swell / step
         share = peak.log_mass()[0] + c / 2 * np.log(2 * np.pi) + log_length - log_evidence
-        points = slices.whole((point[:, None] + frame @ corners)[:, None], one)[:, 0]
+        points = np.repeat(anchor[:, None], 2 * c, axis=1)
+        points[free] = point[:, None] + frame @ corners
         found.append((points, np.full(2 * c, share - np.log(2 * c))))
         if share < -30 - 4 * way:  # it falls too fast for a fourth moment to notice
             break

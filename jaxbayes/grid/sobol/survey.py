@@ -8,8 +8,10 @@ from jaxbayes.grid import tails
 from jaxbayes.grid.peaks import Peaks, spread, triangular
 from jaxbayes.grid.sobol import outskirts
 from jaxbayes.grid.sobol.sample import Sample, joined, log_sum, resample
-from jaxbayes.grid.sobol.tally import TAIL, Tally
+from jaxbayes.grid.sobol.tally import Tally
 
+BULK = 7.0
+"""In median absolute deviations."""
 HEAVY = 0.15
 """The share of a moment from beyond the bulk at which it may well not exist."""
 
@@ -31,7 +33,7 @@ class Survey:
         """The outskirts, in as much detail as the tails of the quantities call for."""
         z = np.abs(tally.z(self.points))
         moment = z ** (1 + tally.goal.second) * np.exp(self.logs)
-        remote = (moment * (z > 2 * TAIL * (1 if tally.goal.second else 3))).sum(axis=1)
+        remote = (moment * (z > (BULK if tally.goal.second else 3 * BULK))).sum(axis=1)
         if not (remote > HEAVY * moment.sum(axis=1)).any():
             return self.straight
         return joined(self.straight, self.curved)

@@ -13,11 +13,11 @@ from jaxbayes.grid.peaks import EPS, leading
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
 from jaxbayes.grid.sobol.sample import Sample, resample
-from jaxbayes.grid.tails import HUGE
+from jaxbayes.grid.tails import HUGE, LARGEST
 
 CONFIDENCE = 3.0
 """Standard errors in a reported error."""
-TAIL = 3.5
+TAIL = 2.5
 """The sds beyond which a node matters more to a second moment than to the mass."""
 
 
@@ -58,7 +58,7 @@ class Tally:
         """The standardised quantities (k, n) at ``points`` (d, n)."""
         z = (self.goal.function(points) - self.centre[:, None]) / self.unit[:, None]
         if not (z.min(initial=0) > -HUGE and z.max(initial=0) < HUGE):
-            z = np.nan_to_num(z).clip(-2 * HUGE, 2 * HUGE)
+            z = np.nan_to_num(z).clip(-LARGEST, LARGEST)
         return z
 
     def extend(self, sizes: np.ndarray) -> None:
@@ -120,12 +120,15 @@ class Tally:
         return np.fmin(ratios, 1e300) - np.log(self.count) - self.log_evidence
 
     def unseen(self, sample: Sample) -> Sample:
-        """Those points, with their leverage, that stand for less mass than one node there would."""
+        """The worst-served points, with their leverage, that together could expect no node."""
         points, logs = sample
-        if len(logs):
-            logs = np.where(self.log_share(points) > logs + 1, logs, -np.inf)
-            logs = logs + np.log(self.leverage(points))
-        return points[:, logs > -np.inf], logs[logs > -np.inf]
+        if not len(logs):
+            return sample
+        own, leverage = self.log_share(points), np.log(self.leverage(points))
+        order = np.argsort(-(own + leverage))
+        order = order[logs[order] < own[order]]
+        order = order[np.cumsum(np.exp(logs - own)[order]) < 1]
+        return points[:, order], (logs + leverage)[order]
 
     def refine(self, aim: float, most: float) -> None:
         """Double the parts that pay best, until the aim is met or ``most`` nodes would be passed."""

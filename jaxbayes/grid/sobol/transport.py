@@ -40,9 +40,9 @@ class _Terms:
     """The regressors of the means and log scales, filled in as each axis becomes known."""
 
     def __init__(self, d: int, n: int) -> None:
-        self.mean, self.scale = np.empty((_first_term(d - 1), n)), np.empty((3 * d - 2, n))
+        self.mean, self.scale = np.empty((_first_term(d - 1), n)), np.empty((4 * d - 3, n))
         self.mean[0] = self.scale[0] = 1
-        self.bounded = np.empty((d - 1, n))
+        self.bounded, self.radius = np.empty((d - 1, n)), np.ones(n)
 
     def add(self, axis: int, y: np.ndarray, kind: str) -> None:
         if axis < len(self.bounded):
@@ -51,9 +51,11 @@ class _Terms:
             mean[0] = y
             np.multiply(self.bounded[: axis + 1], bounded, out=mean[1:-1])
             np.multiply(mean[-2], bounded, out=mean[-1])
-            scale = self.scale[1 + 3 * axis : 4 + 3 * axis]
+            scale = self.scale[1 + 4 * axis : 5 + 4 * axis]
             scale[0] = y if kind == "log" else y.clip(-2 * SATURATION, 2 * SATURATION)
-            scale[1], scale[2] = np.log(1 + y * y / 4), mean[-1]
+            square = y * y / 4
+            self.radius += square
+            scale[1], scale[2], scale[3] = np.log(self.radius), np.log(1 + square), mean[-1]
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Transport:
             if terms and self.bends:
                 if j >= whole:
                     mean, scale = (each[j - whole] for each in self.bends)
-                    log_scale = scale[: 1 + 3 * j] @ terms.scale[: 1 + 3 * j]
+                    log_scale = scale[: 1 + 4 * j] @ terms.scale[: 1 + 4 * j]
                     y[j] *= np.exp(log_scale.clip(-WIDEST, WIDEST))
                     y[j] += mean[: _first_term(j)] @ terms.mean[: _first_term(j)]
                 terms.add(j, y[j], self.axes[axis].kind)
@@ -163,7 +165,7 @@ class Transport:
         means, scales = (np.zeros((len(y) - whole, len(each))) for each in (terms.mean, terms.scale))
         residuals = y[whole:].copy()
         for j, (mean, scale, residual) in enumerate(zip(means, scales, residuals), whole):
-            a, b = terms.mean[: _first_term(j)], terms.scale[: 1 + 3 * j]
+            a, b = terms.mean[: _first_term(j)], terms.scale[: 1 + 4 * j]
             if count > POINTS_PER_TERM * len(b):
                 mean[: len(a)], scale[: len(b)], residual[:] = _regress(y[j], a, b, weights)
         steps = tuple(each.blended(points[axis], weights) for each, axis in zip(new.steps, new.order))

@@ -18,7 +18,7 @@ KNOTS = STEP * np.arange(-450, 451)
 GUIDE = 4096
 """Cells of the table that finds the knot for a probability without a search."""
 CAUCHY_SHARE = 2e-3
-SPARSE = 12.0
+SPARSE = 25.0
 """The effective points in a tail below which it is smoothed broadly."""
 LISTED = 600
 """An integer axis with no more values than this gives each its own probability."""
