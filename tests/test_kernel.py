@@ -84,6 +84,29 @@ def test_both_evaluators_agree_with_jax(name):
     assert target.log_density(points) == pytest.approx(exact.reshape(5, -1).sum(1), rel=1e-10)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "exp expm1 log log1p sqrt cbrt sin cos tan asin acos sinh cosh tanh asinh atanh",
+        "erf erfc erf_inv lgamma digamma logistic bessel_i0e bessel_i1e floor ceil",
+        "atan",
+    ],
+)
+def test_a_full_tile_of_each_function_agrees_with_numpy(names):
+    """XLA has its own vector forms of these, and one of them is wrong at one vector width."""
+
+    def model(x):
+        a = numpyro.sample("a", Flat())
+        terms = [getattr(lax, name)(z) for name in names.split() for z in (a, a * x)]
+        numpyro.factor("f", sum(terms))
+
+    target, points = read(model, {"x": [0.3, 0.6, 0.9]}), np.linspace(0.01, 0.99, 600)[None]
+
+    assert target.log_density(points) == pytest.approx(
+        target.row_log_likelihood(points).sum(0), rel=1e-11
+    )
+
+
 def test_an_adaptive_solver_gives_up_on_absurd_parameters():
     def model(t):
         rate = numpyro.sample("rate", Flat())

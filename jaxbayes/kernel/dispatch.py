@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxbayes.kernel.graph import Node
+from jaxbayes.kernel.graph import Node, walk
 from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.program import Staged
 from jaxbayes.kernel.special import spread
@@ -36,11 +36,8 @@ _LINE = 16
 """The fewest points of one problem that go together in a tile of a batch."""
 _ACCELERATOR_SCALE = 64
 """How many times larger a tile is on an accelerator, which needs that many points to be busy."""
-_CPU_OPTIONS: dict[str, Any] = {
-    "xla_cpu_prefer_vector_width": 512,
-    # Tiles run on threads of their own, so XLA splitting each step among threads only adds waits.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
+_NARROW_ONLY = {"atan", "atan2", "foreign"}
+"""With 512-bit vectors, JAX 0.10 gets atan wrong in float64, and a foreign primitive may use it."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 Item = TypeVar("Item")
@@ -57,12 +54,22 @@ def _large_tile(output: Node, points: Any, scalars: Any, *arrays: Any) -> Any:
     return spread(Emitter(points, scalars, arrays, True)(output), points.shape[1:])
 
 
+def _cpu_options(output: Node) -> dict[str, Any]:
+    """Tiles run on threads of their own, so XLA sharing out each step would only add waits."""
+    bodies = [x.params[0] for x in walk([output]) if x.op == "rowsum"]
+    wide = _NARROW_ONLY.isdisjoint(x.op for x in walk([output, *bodies]))
+    return {
+        "xla_cpu_prefer_vector_width": 512 if wide else 256,
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    }
+
+
 @lru_cache(maxsize=128)
 def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> Any:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     structs = (jax.ShapeDtypeStruct(*spec, sharding=sharding) for spec in specs)
     lowered = jax.jit(lambda *arguments: tile(output, *arguments)).lower(*structs)
-    return lowered.compile(_CPU_OPTIONS if device.platform == "cpu" else None)
+    return lowered.compile(_cpu_options(output) if device.platform == "cpu" else None)
 
 
 @cache

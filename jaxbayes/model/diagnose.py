@@ -34,17 +34,27 @@ def tainted(output: Node) -> Node:
     A NaN that is only compared, as in ``x > 0``, still taints. One that is tested for, masked or
     not selected does not, nor does one that enters a foreign primitive, which may handle it.
     """
+    return make("or", _reached(output, True), _reached(output, False))
+
+
+def _reached(output: Node, given: bool) -> Node:
+    """Follow the NaNs that were `given` in arrays, or else those that the model makes itself.
+
+    The latter do not count in one branch of a choice by the parameters, which may avoid them.
+    """
     marks: dict[Node, Node] = {}
     for x in walk([output], lambda x: x.op in ("result", "is_finite")):
         args = [marks.get(arg, FALSE) for arg in x.args]
         if x.op in ("input", "const") and x.dtype == FLOAT:
-            mark = _is_nan(x)
+            mark = _is_nan(x) if given == (x is not NAN) else FALSE
         elif x.op in ("result", "is_finite") or not x.args or (x.op == "eq" and _is_a_test(x)):
             mark = FALSE
         elif x.op == "select" and not x.args[0].varies:
             # A comparison that picks between the value compared and a stand-in handles its NaN.
             handles = set(x.args[0].args) & set(x.args[1:])
             mark = make("or", FALSE if handles else args[0], make("select", x.args[0], *args[1:]))
+        elif x.op == "select" and not given:
+            mark = make("and", *args[1:])
         elif x.op == "times" and not x.args[0].varies:
             mark = make("or", args[0], make("and", nonzero(x.args[0]), args[1]))
         elif x.op in ELEMENTWISE:
@@ -62,7 +72,7 @@ def tainted(output: Node) -> Node:
             mark = _is_nan(shapes.dot(x.params[0], *known))
         else:
             mark = combine("or", (shapes.reduction("reduce_or", arg) for arg in args), FALSE)
-        if x.op in ELEMENTWISE and x.dtype == FLOAT and not x.varies:
+        if x.op in ELEMENTWISE and x.dtype == FLOAT and not (x.varies or given):
             mark = make("or", mark, _is_nan(x))
         marks[x] = broadcast(mark, x.shape)
     return marks[output]

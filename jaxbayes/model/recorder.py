@@ -131,7 +131,7 @@ class Recorder(Messenger):
             raise JaxBayesError(f"The model has two sites named {name!r}. Give each its own name.")
         if msg["type"] == "sample":
             self._sample(msg)
-        elif all(np.isscalar(x) or hasattr(x, "shape") for x in jax.tree.leaves(msg["value"])):
+        elif _is_numeric(msg["value"]):
             self._site(msg["name"], jnp.asarray(msg["value"]), "deterministic")
 
     def _site(self, name: str, value: Any, role: str, discrete: bool = False) -> None:
@@ -245,6 +245,12 @@ def _is_discrete(fn: Any) -> bool:
     return (
         getattr(fn.support, "_is_discrete", None) is not NotImplemented and fn.support.is_discrete
     )
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value)) and len({jnp.shape(jnp.asarray(x)) for x in value}) == 1
+    return isinstance(value, int | float | np.number | np.bool_ | np.ndarray | jax.Array)
 
 
 def _as_array(name: str, value: Any) -> Any:
