@@ -16,7 +16,7 @@ from jaxbayes.errors import (
     JaxBayesError,
     TooManyParametersError,
 )
-from jaxbayes.fit import fit, prior
+from jaxbayes.fit import fit, fit_many, prior
 from jaxbayes.model.plain import density_model
 from jaxbayes.posterior import Posterior
 from jaxbayes.queries.marginal import Marginal
@@ -40,6 +40,7 @@ __all__ = [
     "density_model",
     "dist",
     "fit",
+    "fit_many",
     "prior",
 ]
 

@@ -2,12 +2,14 @@
 
 import numbers
 import sys
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any
 
 from jaxbayes.errors import ImproperPosteriorError, JaxBayesError
-from jaxbayes.model.target import read
+from jaxbayes.many import Posteriors, solve_many
+from jaxbayes.model.target import read, read_many
 from jaxbayes.posterior import Posterior
 from jaxbayes.queries.solved import solved
 
@@ -69,6 +71,56 @@ def fit(
     with _Progress(progress) as tick:
         target = read(model, data)
         return Posterior(solved(target, tol, grid, tick))
+
+
+def fit_many(
+    model: Callable[..., Any],
+    datasets: Iterable[Any],
+    *,
+    tol: float | None = None,
+    progress: bool | None = None,
+) -> Posteriors:
+    """Fit one model to many data sets, each on its own grid and to the accuracy of `fit`.
+
+    Parameters
+    ----------
+    model : callable
+        An ordinary NumPyro model.
+    datasets : iterable
+        Mappings or DataFrames, which may differ in length.
+    tol, progress : optional
+        As for `fit`.
+
+    Returns
+    -------
+    Posteriors
+        A sequence with ``summary()``. A data set that cannot be fitted is named in a warning, and
+        has its error in ``errors``.
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(heads):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(8, p), obs=heads)
+    >>> jb.fit_many(coin, [{"heads": k} for k in (2, 4, 7)]).summary()["mean"].round(5).tolist()
+    [0.3, 0.5, 0.8]
+    """
+    _check_tol(tol)
+    if not isinstance(datasets, Iterable) or isinstance(datasets, str) or hasattr(datasets, "keys"):
+        raise JaxBayesError(
+            f"datasets must be a sequence of data sets, not a {type(datasets).__name__}. "
+            "For the groups of a DataFrame, pass [rows for _, rows in frame.groupby(column)]."
+        )
+    with _Progress(progress) as tick:
+        posteriors = solve_many(read_many(model, datasets), tol, tick)
+    if errors := posteriors.errors:
+        warnings.warn(
+            f"{len(errors):,} of {len(posteriors):,} data sets could not be fitted, at positions "
+            f"{list(errors)[:20]}; see .errors. {errors[min(errors)]}",
+            stacklevel=2,
+        )
+    return posteriors
 
 
 def prior(model: Callable[..., Any], data: Any = None) -> Posterior:
