@@ -1,10 +1,11 @@
 """Target in, grid out: search for the mass, lay a rule on it, and accept the result or refuse."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from jaxbayes.density import FLOOR
+from jaxbayes.density import FLOOR, Density
 from jaxbayes.errors import (
     AccuracyError,
     ImpossibleDataError,
@@ -12,17 +13,23 @@ from jaxbayes.errors import (
     JaxBayesError,
     TooManyParametersError,
 )
+from jaxbayes.grid.grouped import fit as grouped
+from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.place import place
 from jaxbayes.grid.rule import Grid
-from jaxbayes.grid.search import search
+from jaxbayes.grid.search import Found, search
 from jaxbayes.grid.sobol.grid import place as scatter
 from jaxbayes.grid.tree import first_size
 from jaxbayes.grid.views import Counted
+from jaxbayes.groups import Split
+from jaxbayes.model.groups.split import singles, split
 from jaxbayes.model.target import Target
 
 AIM, MANY_AIM = 1e-6, 1e-3
 """The default aims for up to FEW free dimensions, and for more."""
+GROUPED_AIM = 1e-4
+"""The default aim for a few shared parameters and a plate of effects."""
 FEW = 3
 SMALL_PRODUCT = 3e5
 """The nodes of a first nested rule that is worth laying on more than FEW axes, at MANY_AIM."""
@@ -48,11 +55,49 @@ def solve_each(
     target: Target, *, tol: float | None = None, tick: Tick | None = None
 ) -> list[Grid | JaxBayesError]:
     """The grid of each problem of a batch, or the reason why it has none."""
-    if len(target.axes) > MOST_PARAMETERS:
-        raise TooManyParametersError(
-            f"The model has {len(target.axes)} coupled parameters, and a grid can cover at most "
-            f"{MOST_PARAMETERS}. Use NumPyro's NUTS, which takes the same model."
-        )
+    if len(target.axes) <= FEW:
+        return _coupled(target, tol, tick)
+    results: list[Grid | JaxBayesError] = []
+    for one in singles(target):
+        try:
+            results.append(_grouped(one, split(one), tol, tick))
+        except TooManyParametersError as reason:
+            if len(target.axes) <= MOST_PARAMETERS:
+                return _coupled(target, tol, tick)
+            raise TooManyParametersError(
+                f"The model has {len(target.axes)} coupled parameters, and a grid can cover at "
+                f"most {MOST_PARAMETERS}. They are not independent group effects, since {reason}. "
+                "Use NumPyro's NUTS, which takes the same model."
+            ) from None
+        if isinstance(results[-1], AccuracyError) and len(one.axes) <= MOST_PARAMETERS:
+            results[-1:] = _coupled(one, tol, tick)
+    return results
+
+
+def _grouped(
+    target: Target, parts: Split, tol: float | None, tick: Tick | None
+) -> Grid | JaxBayesError:
+    aim, patience = tol or GROUPED_AIM, PATIENCE if tol else 1.0
+    rule = partial(_shared_grid, aim / 2, patience)
+    try:
+        solution = grouped.solve(parts, aim, patience, rule, tick)
+    except grouped.Impossible as miss:
+        return ImpossibleDataError(target.explain(*miss.args))
+    except JaxBayesError as refusal:
+        return refusal
+    solution.density.tick = None
+    return _accept(target, Grouped(solution, aim, rule, solution.density.evaluations), tol)
+
+
+def _shared_grid(aim: float, patience: float, density: Density, found: Found) -> Grid:
+    rule = place if first_size(density.axes) <= SMALL_PRODUCT else scatter
+    ((_, grid),) = rule(Counted(density), found, np.zeros(1, int), aim, patience)
+    if isinstance(grid, JaxBayesError):
+        raise grid
+    return grid
+
+
+def _coupled(target: Target, tol: float | None, tick: Tick | None) -> list[Grid | JaxBayesError]:
     density = Counted(target, tick)
     found = search(density, np.arange(target.count))
     best = found.peaks.take(np.searchsorted(found.peaks.which, np.arange(target.count)))

@@ -1,0 +1,203 @@
+"""The density of the shared parameters alone, with every group integrated out.
+
+Every line first gets one lattice. Those that miss their tolerance are then done properly, at the
+points where it matters: the further a point lies below the summit, the less is asked of its lines.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbayes.density import FLOOR
+from jaxbayes.grid.grouped.lines import Integrals, Work
+from jaxbayes.grid.lattice import Shape, first_shape
+from jaxbayes.grid.views import View
+from jaxbayes.groups import Block, Split
+
+LINES_AT_ONCE = 1 << 12
+"""The lines of one sheaf, whose nodes then stay in the cache."""
+PAIRS_AT_ONCE = 1 << 19
+"""Points times distinct groups in one sweep, which bounds memory."""
+DEEPEST = 40.0
+"""Nats below the summit at which one lattice, however rough, will do for every line."""
+NODES_A_LINE, BOOKKEEPING = 45, 20.0
+"""Roughly the nodes that a line takes, and the nanoseconds that the rule spends on each."""
+SCOUTS = 24
+"""The fewest groups that stand in for all of them in the search."""
+
+
+class Sweep(NamedTuple):
+    """All the groups at some shared points."""
+
+    logs: np.ndarray  # (n,)
+    error: np.ndarray  # (n,) what the lines add up to, in nats
+    lines: Integrals  # of (kinds, n)
+
+
+class Collapsed(View):
+    """A ``Density``. While it is searched it learns from each new summit, until it is `settle`d."""
+
+    def __init__(self, split: Split, tick: Callable[[int], object] | None = None) -> None:
+        super().__init__(split.shared)
+        self.split, self.tick, self.evaluations = split, tick, 0
+        self.starts = np.cumsum([0, *(block.count for block in split.blocks)])
+        self.weights = np.bincount(split.kinds, minlength=self.starts[-1]).astype(float)
+        """How many groups each distinct one stands for. A scout leaves most of them out."""
+        self.summit, self.learning = -np.inf, True
+        self.guess: np.ndarray | None = None
+        """The coordinate and width of each distinct group at the summit."""
+        self.rivals = np.full((2, len(self.weights)), np.nan)
+        """Likewise for a second peak, where one has been seen."""
+        self.tolerance = min(1e-4, 3e-3 / len(split.kinds))
+        self.shapes = [Shape.covering(0.5, np.array([-5.5]), np.array([5.5]))] * len(split.blocks)
+        self.cost = self.base.cost + self._costs().sum()
+
+    def _costs(self) -> np.ndarray:
+        each = [
+            min(NODES_A_LINE, block.axis.high - block.axis.low + 1) * (block.cost + BOOKKEEPING)
+            for block in self.split.blocks
+        ]
+        return np.repeat(each, np.diff(self.starts)) * (self.weights > 0)
+
+    def thinned(self, cost: float) -> "Collapsed":
+        """An even sample of the groups, in which each carries the weight of those left out."""
+        count = max(SCOUTS, int(len(self.weights) * cost / self.cost))
+        if 2 * count > len(self.weights):
+            return self
+        scout = Collapsed(self.split)
+        total = self.weights.sum()
+        chosen = np.searchsorted(np.cumsum(self.weights), (np.arange(count) + 0.5) * total / count)
+        scout.weights = np.bincount(chosen, minlength=len(self.weights)) * total / count
+        scout.cost = self.base.cost + scout._costs().sum()
+        return scout
+
+    def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        sweeps = self.sweeps(points.reshape(len(points), -1), moments=False)
+        logs = np.concatenate([np.empty(0), *(sweep.logs for _, sweep in sweeps)])
+        return logs.reshape(points.shape[1:])
+
+    def rounding(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        sweeps = self.sweeps(points.reshape(len(points), -1), moments=False)
+        weights = self.weights[self.weights > 0]
+        noise = np.concatenate([np.sqrt(weights**2 @ s.lines.noise**2) for _, s in sweeps])
+        return self.base.rounding(points) + noise.reshape(points.shape[1:])
+
+    def sweeps(self, points: np.ndarray, *, moments: bool) -> Iterator[tuple[slice, Sweep]]:
+        """The groups that have a weight at points (d, n), a few points at a time."""
+        step = max(1, PAIRS_AT_ONCE // np.count_nonzero(self.weights))
+        for start in range(0, points.shape[1], step):
+            some = slice(start, start + step)
+            yield some, self._sweep(points[:, some], moments)
+
+    def _sweep(self, points: np.ndarray, moments: bool) -> Sweep:
+        kinds = np.flatnonzero(self.weights)
+        weights, count = self.weights[kinds], points.shape[1]
+        own = self.base.log_density(points) + self.split.constant
+        live = np.flatnonzero(own > FLOOR)
+        table = np.zeros((len(Integrals._fields), len(kinds), count))
+        found = Integrals(*table)
+        kind, point = np.repeat(np.arange(len(kinds)), len(live)), np.tile(live, len(kinds))
+        for rows, work in self.works(points, point, kinds[kind], None, moments):
+            table[:, kind[rows], point[rows]] = work.integrals
+
+        logs = own + weights @ found.log_mass
+        rough = weights @ np.nan_to_num(found.error).clip(0, 3)
+        summit = np.fmax.reduce(logs - rough, initial=self.summit) if self.learning else self.summit
+        depth = np.nan_to_num(summit - logs - rough, nan=np.inf)
+        tolerance = np.minimum(self.tolerance * np.exp(depth.clip(0, DEEPEST) / 2), 1e-2)
+        missed = ~(found.error <= np.maximum(tolerance, 4 * found.noise))
+        missed |= ~np.isnan(self.rivals[0, kinds, None])
+        kind, point = np.nonzero(missed & (depth < DEEPEST) & (logs > FLOOR))
+        for rows, work in self.works(points, point, kinds[kind], tolerance[point], moments):
+            table[:, kind[rows], point[rows]] = work.integrals
+        logs = own + weights @ found.log_mass
+        logs = np.where(logs < np.inf, logs, -np.inf)
+
+        best = int(logs.argmax())
+        if self.learning and logs[best] > max(self.summit, FLOOR):
+            self.summit, self.guess = logs[best], np.ones((2, len(self.weights)))
+            self.guess[:, kinds] = found.coordinate[:, best], found.width[:, best]
+        if self.tick:
+            self.tick(count)
+        self.evaluations += count
+        return Sweep(logs, weights @ found.error + np.sqrt(weights**2 @ found.noise**2), found)
+
+    def works(
+        self,
+        points: np.ndarray,
+        point: np.ndarray,
+        kind: np.ndarray,
+        tolerance: np.ndarray | None,
+        moments: bool,
+        shapes: list[Shape] | None = None,
+    ) -> Iterator[tuple[slice, Work]]:
+        """Integrate the lines of the distinct groups ``kind``, in order, at ``points[:, point]``.
+
+        With no tolerance each gets a single lattice. With one, the first lattice is of ``shapes``,
+        or else a little larger than that one.
+        """
+        for rows, work in self.started(points, point, kind, moments, tolerance is not None):
+            index = np.searchsorted(self.starts, kind[rows.start], "right") - 1
+            if tolerance is None:
+                work.lattices(self.shapes[index], np.inf)
+            else:
+                rivals = self.rivals[:, kind[rows]]
+                alone = np.isnan(rivals[0, work.open])
+                work.open, later = work.open[alone], work.open[~alone]
+                work.lattices(
+                    shapes[index] if shapes else _larger(self.shapes[index]), tolerance[rows]
+                )
+                work.open = np.sort(np.concatenate([work.open, later]))
+                work.panels(tolerance[rows], rivals)
+            yield rows, work
+
+    def started(
+        self, points: np.ndarray, point: np.ndarray, kind: np.ndarray, moments: bool, patient: bool
+    ) -> Iterator[tuple[slice, Work]]:
+        """The same lines, a sheaf at a time, with only their tops found."""
+        ends = np.searchsorted(kind, self.starts)
+        for block, first, low, high in zip(self.split.blocks, self.starts, ends, ends[1:]):
+            for start in range(low, high, LINES_AT_ONCE):
+                rows = slice(start, min(start + LINES_AT_ONCE, high))
+                sheaf = block.sheaf(points[:, point[rows]], kind[rows] - first)
+                guess = None if self.guess is None else self.guess[:, kind[rows]]
+                yield rows, Work(sheaf, guess, moments=moments, patient=patient)
+
+    def locate(self, kind: int) -> tuple[Block, int]:
+        """The block of a distinct group, and its number there."""
+        index = np.searchsorted(self.starts, kind, "right") - 1
+        return self.split.blocks[index], kind - self.starts[index]
+
+    def settle(self, summit: np.ndarray, aim: float) -> Integrals:
+        """Fix the summit, and fit the first lattice of each block to its lines there."""
+        self.tolerance, self.learning = aim / (10 * len(self.split.kinds)), False
+        count, point = len(self.weights), summit[:, None]
+        table = np.empty((len(Integrals._fields), count))
+        first = [first_shape(1, self.tolerance)] * len(self.shapes)
+        laid: list[list[np.ndarray]] = [[] for _ in first]
+        lines = np.zeros(count, int), np.arange(count), np.full(count, self.tolerance)
+        for rows, work in self.works(point, *lines, True, first):
+            table[:, rows] = work.integrals
+            laid[np.searchsorted(self.starts, rows.start, "right") - 1] += work.shapes
+            self.rivals[:, rows] = work.rivals()
+        self.shapes = [_usual(seen, shape) for seen, shape in zip(laid, first)]
+        self.guess = table[5:].copy()
+        self.summit = -np.inf
+        sweep = next(self.sweeps(point, moments=True))[1]
+        self.summit = sweep.logs[0]
+        return Integrals(*(field[:, 0] for field in sweep.lines))
+
+
+def _larger(shape: Shape) -> Shape:
+    low, high = shape.step * np.array([shape.first, shape.last])
+    return Shape.covering(round(0.75 * shape.step, 3), low - 1.5, high + 1.5)
+
+
+def _usual(seen: list[np.ndarray], default: Shape) -> Shape:
+    """A shape that most of these lines, each a step and two extents, would have been content with."""
+    if not seen:
+        return default
+    step, low, high = np.concatenate(seen).T
+    extents = np.quantile(low, [0.15]), np.quantile(high, [0.85])
+    return Shape.covering(round(float(np.quantile(step, 0.15)), 3), *extents)

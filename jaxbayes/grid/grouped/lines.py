@@ -1,0 +1,276 @@
+"""Integrate a sheaf of lines with the rules that serve whole posteriors.
+
+Each line gets a lattice about its own top. One that no lattice suits, because it has a kink, an
+edge, a second peak or an integer axis, gets the panels of the nested rule.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbayes.density import FLOOR, Axis
+from jaxbayes.grid import panels as rule
+from jaxbayes.grid import tails
+from jaxbayes.grid.grouped.centres import Tops, centre
+from jaxbayes.grid.guide import MARKS
+from jaxbayes.grid.lattice import STRETCH, Shape, lay, stretch, unlaid
+from jaxbayes.grid.lines import Lines, ragged
+from jaxbayes.grid.nested import Builder, Demand
+from jaxbayes.grid.panels import ABOVE, BELOW, NODES, Panels
+from jaxbayes.grid.peaks import EPS, Peaks, bounds
+from jaxbayes.grid.search import Found
+from jaxbayes.groups import Sheaf
+
+LISTED = 40
+"""An integer effect with no more values than this is summed in full, with no search."""
+QUICK_STEPS, PATIENT_STEPS = 10, 60
+TRUSTED = 0.01
+"""Rounding beyond this many nats is taken off a line's mass, so that noise is never a peak."""
+VALLEY = 12.0
+"""A lattice sees across a dip of this many nats, and may miss a peak beyond a deeper one."""
+_SCAN = 2 * np.sinh(np.linspace(-7, 7, 81))
+LONGEST_RUN = 4096
+"""The most integers of one panel that later questions visit. A wider one is sampled evenly."""
+
+
+class Piece(NamedTuple):
+    """Stretches of some lines, and where in each the nodes lie.
+
+    On an integer axis, ``fractions`` are whole steps of ``panels.scale`` up from ``panels.low``.
+    """
+
+    panels: Panels
+    fractions: np.ndarray
+
+
+class Integrals(NamedTuple):
+    """One number for each line."""
+
+    log_mass: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    error: np.ndarray
+    """In nats and in sds."""
+    noise: np.ndarray
+    coordinate: np.ndarray
+    width: np.ndarray
+
+
+class Work:
+    """Integrates the lines of one sheaf. `result` is a row for each field of `Integrals`."""
+
+    def __init__(
+        self, sheaf: Sheaf, guess: np.ndarray | None, *, moments: bool, patient: bool = False
+    ) -> None:
+        self.sheaf, self.moments = sheaf, moments
+        self.pieces: list[Piece] = []
+        self.shapes: list[np.ndarray] = []
+        """The step and the two extents of each lattice that was good enough."""
+        origin, axis = sheaf.frame[0], sheaf.axis
+        self.result = np.zeros((len(Integrals._fields), len(origin)))
+        self.open = np.zeros(0, int)
+        """The lines that are yet to be integrated."""
+        if axis.kind == "integer" and axis.high - axis.low < LISTED:
+            self._list(np.arange(axis.low, axis.high + 1))
+            return
+        self.tops = tops = centre(sheaf, guess, PATIENT_STEPS if patient else QUICK_STEPS)
+        at = np.rint(tops.offset) if axis.kind == "integer" else tops.offset
+        noise = EPS * (sheaf.magnitude(at[:, None])[:, 0] + np.abs(at) / tops.width)
+        live = tops.height > FLOOR
+        self.result[0] = np.where(live, tops.height + np.log(2.5 * tops.width), tops.height)
+        self.result[3:] = live, np.where(live & (noise < np.inf), noise, 0), origin + at, tops.width
+        self.open = np.flatnonzero(live)
+
+    @property
+    def integrals(self) -> Integrals:
+        found = Integrals(*self.result)
+        return found._replace(log_mass=found.log_mass - np.maximum(found.noise - TRUSTED, 0))
+
+    def _list(self, values: np.ndarray) -> None:
+        count = self.result.shape[1]
+        logs = self.sheaf.log_density(np.broadcast_to(values, (count, len(values)))).T
+        top = logs.max(axis=0)
+        weights = np.exp(logs - np.maximum(top, FLOOR))
+        total = weights.sum(axis=0)
+        self.result[0] = np.where(top > FLOOR, top + np.log(total), top)
+        self.result[4] = np.where(top > FLOOR, 4 * EPS * np.abs(top), 0)
+        if self.moments:
+            self.result[1] = mean = values @ weights / total
+            self.result[2] = np.sqrt((weights * (values[:, None] - mean) ** 2).sum(axis=0) / total)
+            self.result[5:] = values[logs.argmax(axis=0)], self.result[2]
+        ends = (np.broadcast_to(x, count) for x in (values[0], values[-1] + 1, 0.0, 1.0, 0))
+        self.pieces.append(Piece(Panels(np.arange(count), *ends), values - values[0]))
+
+    def lattices(self, shape: Shape, tolerance: np.ndarray | float) -> None:
+        """Close the open lines that a lattice, of this first shape, integrates to the tolerance."""
+        rows, sheaf = self.open, self.sheaf
+        if not len(rows) or sheaf.axis.kind == "integer":
+            return
+        tops, left = self.tops, np.ones(self.result.shape[1], bool)
+
+        def values(points: np.ndarray, some: np.ndarray) -> np.ndarray:
+            return sheaf.value(points[0], rows[some])[None] if self.moments else points[:0]
+
+        start = unlaid(rows, tops.offset[rows, None], tops.width[rows, None, None], shape)
+        aim = np.broadcast_to(tolerance, left.shape)[rows]
+        noise = 4 * self.result[4, rows]
+        for _, lattice, found in lay(_Batch(sheaf), start, values, aim, noise=noise, prune=False):  # type: ignore[arg-type]
+            done, (ticks,) = lattice.which, lattice.shape.ticks()
+            left[done] = False
+            self.result[0, done], self.result[3, done] = found.log_evidence, found.error
+            if self.moments:
+                self.result[1, done], self.result[2, done] = found.mean[:, 0], found.scale[:, 0]
+            middle, width = tops.offset[done], tops.width[done]
+            low, high = (middle + width * stretch(ticks[end]) for end in (0, -1))
+            whole = Panels(done, low, high, middle, STRETCH * width, np.zeros(len(done), int))
+            self.pieces.append(Piece(whole, np.linspace(0, 1, len(ticks))))
+            self.shapes.append(
+                np.broadcast_to([lattice.shape.step, *ticks[[0, -1]]], (len(done), 3))
+            )
+        self.open = rows[left[rows]]
+
+    def rivals(self) -> np.ndarray:
+        """The coordinate and width (2, lines) of a second peak that a wide scan sees, or NaN."""
+        origin, prior, spread = self.sheaf.frame
+        if self.sheaf.axis.kind == "integer":
+            return np.full((2, len(origin)), np.nan)
+        tops, rows = self.tops, np.arange(len(origin))
+        peaks = (tops.offset, tops.width), (prior, spread), (2 * prior - tops.offset, tops.width)
+        at = np.sort(np.hstack([x[:, None] + h[:, None] * _SCAN for x, h in peaks]), axis=1)
+        logs = self.sheaf.log_density(at)
+        # A rival stands clear of the valley between it and the top.
+        left = at < tops.offset[:, None]
+        below = np.minimum.accumulate(np.where(left, logs, np.inf)[:, ::-1], axis=1)[:, ::-1]
+        valley = np.where(left, below, np.minimum.accumulate(np.where(left, np.inf, logs), axis=1))
+        hidden = (logs > valley + 1) & (valley < tops.height[:, None] - VALLEY)
+        logs = np.where(hidden & (logs > tops.height[:, None] - 2 * VALLEY), logs, -np.inf)
+        best = logs.argmax(axis=1)
+        width = np.maximum(np.gradient(at, axis=1)[rows, best], tops.width)
+        return np.where(logs[rows, best] > FLOOR, [origin + at[rows, best], width], np.nan)
+
+    def panels(self, tolerance: np.ndarray | float, rivals: np.ndarray) -> None:
+        """Close the other lines. ``rivals`` (2, lines) are places and widths of further peaks."""
+        rows, self.open = self.open, self.open[:0]
+        if not len(rows):
+            return
+        sheaf, tops, result = self.sheaf, self.tops.take(rows), self.result
+        at = np.rint(tops.offset) if sheaf.axis.kind == "integer" else tops.offset
+        middle, above = sheaf.value(np.stack([at, at + tops.width], axis=1), rows).T
+        unit = np.fmax(np.abs(above - middle), 1e-9 * np.abs(middle) + 1e-150)
+
+        def columns(points: np.ndarray) -> np.ndarray:
+            if not self.moments:
+                return np.ones((1, *points.shape[1:]))
+            line = points[0, :, 0].astype(int)
+            z = (sheaf.value(points[1], rows[line]) - middle[line, None]) / unit[line, None]
+            z = np.nan_to_num(z).clip(-tails.LARGEST, tails.LARGEST)
+            return np.stack([np.ones(z.shape), z, z * z])
+
+        aim = np.maximum(np.broadcast_to(tolerance, result[0].shape), 4 * result[4])[rows]
+        others = np.array([rivals[0] - sheaf.frame[0], rivals[1]])[:, rows]
+        builder = _Builder(_Plane(self, rows), columns)
+        lines = builder.start(_first_panels(sheaf.axis, tops, others))
+        wild = _divergence(sheaf.axis, lines)
+        size = np.add.reduceat(np.abs(lines.shares(lines.sums)), lines.starts[:-1], axis=1)
+        # A demand has one unit for each column, so lines whose moments diverge ask only for mass.
+        scale = np.where(wild.any(axis=0), 1.0, np.maximum(size.max(axis=0), 1))
+        units = np.where((wild != 0).any(axis=1), 0.0, 1.0)[:, None]
+        units[0] = 1
+        lines = builder.improve(lines, Demand(-lines.log_mass - np.log(aim * scale), units, 0.2))
+        errors = lines.shares(lines.errors + np.where(np.isinf(lines.beyond), 0, lines.beyond))
+        errors = np.add.reduceat(errors, lines.starts[:-1], axis=1) * units
+        result[0, rows], result[3, rows] = lines.log_mass + tops.height, errors.max(axis=0) / scale
+        if self.moments:
+            _, first, second = lines.means
+            result[1, rows] = middle + unit * first + wild[1]
+            sd = unit * np.sqrt(np.maximum(second - first * first, 0))
+            result[2, rows] = sd + wild[2] + np.abs(wild[1])
+        held = lines.panels.take(lines.shares(np.abs(lines.sums)).max(axis=0) > 1e-14)
+        held = held._replace(line=rows[held.line])
+        self.pieces.append(
+            _runs(held) if sheaf.axis.kind == "integer" else Piece(held, rule.FRACTIONS)
+        )
+
+
+class _Batch:
+    """Lines as the problems of a batch with one axis."""
+
+    def __init__(self, sheaf: Sheaf) -> None:
+        self.sheaf = sheaf
+
+    def log_density(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
+        return self.sheaf.log_density(points[0], which)
+
+
+class _Plane:
+    """Some lines as one problem, whose outer coordinate counts them. Each has its top at 0."""
+
+    count, cost = 1, 0.0
+
+    def __init__(self, work: Work, rows: np.ndarray) -> None:
+        self.sheaf, self.rows, self.heights = work.sheaf, rows, work.tops.height[rows]
+        self.axes = Axis("line", "integer", 0, len(rows) - 1), work.sheaf.axis
+
+    def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        line = points[0, :, 0].astype(int)
+        return self.sheaf.log_density(points[1], self.rows[line]) - self.heights[line, None]
+
+    def breaks(self, axis: int, problem: int = 0) -> np.ndarray:
+        return np.empty(0)
+
+
+class _Builder(Builder):
+    def __init__(self, plane: _Plane, columns: object) -> None:
+        top = Peaks(
+            np.zeros(1, int), np.zeros((1, 2)), np.eye(2)[None], np.zeros(1), np.ones(1, bool)
+        )
+        found = Found(top, np.array([[[np.inf] * 2, [-np.inf] * 2]]))
+        super().__init__(plane, found, (0, 1), columns, 20 * EPS, np.inf)  # type: ignore[arg-type]
+
+    def start(self, panels: Panels) -> Lines:
+        outer = np.arange(panels.line[-1] + 1.0)[None]
+        return self._refine(self._evaluate(outer, panels, None), None)
+
+
+def _first_panels(axis: Axis, tops: Tops, rivals: np.ndarray) -> Panels:
+    """Panels around each peak, with a boundary at the origin, where a prior may have a kink."""
+    (low,), (high,) = bounds([axis])
+    whole = axis.kind == "integer"
+    least = NODES / 4.4 if whole else 1e-13 * np.abs(tops.offset) + 1e-150
+    width = np.maximum(tops.width, least)
+    peaks = (tops.offset, width), (rivals[0], np.maximum(rivals[1], least))
+    marks = np.hstack([middle[:, None] + sd[:, None] * MARKS for middle, sd in peaks])
+    first, last = (f.reduce(marks, axis=1).clip(low, high) for f in (np.fmin, np.fmax))
+    if whole:
+        first, last = np.floor(first), np.ceil(last) + 1
+    else:
+        marks = np.column_stack([marks, np.zeros(len(marks))])
+    side = BELOW * (first > axis.low) + ABOVE * (last <= axis.high)
+    return rule.split(
+        axis, Panels(np.arange(len(marks)), first, last, tops.offset, 2 * width, side), marks
+    )
+
+
+def _divergence(axis: Axis, lines: Lines) -> np.ndarray:
+    """What tails that run to the end of the floats add to each column of each line: (c, lines)."""
+    panels, starts = lines.panels, lines.starts[:-1]
+    reach = np.maximum(-panels.low, panels.high)
+    end = np.maximum.reduceat(reach, starts)[panels.line]
+    far = reach > (end * 2 / 3 if axis.kind == "log" else end ** (2 / 3))
+    shares = np.nan_to_num(lines.shares(lines.sums))
+    huge = np.maximum.reduceat(np.abs(shares).max(axis=0), starts)[panels.line] > tails.HUGE
+    far = (far & (end > tails.WALLS[axis.kind])) | (huge & (np.abs(shares) > 1e50))
+    size, up, down = (
+        np.add.reduceat(part, starts, axis=1)
+        for part in (np.abs(shares), far * shares.clip(0), far * -shares.clip(None, 0))
+    )
+    signed = np.where(up > 1e-3 * size, np.inf, 0) - np.where(down > 1e-3 * size, np.inf, 0)
+    return np.where(up + down > tails.DIVERGENT_SHARE * size, signed, 0)
+
+
+def _runs(panels: Panels) -> Piece:
+    """Integer panels as runs of equally spaced values."""
+    stride = np.ceil((panels.high - panels.low) / LONGEST_RUN)
+    owner, rank = ragged(np.ceil((panels.high - panels.low) / (stride * NODES)).astype(int))
+    runs = panels._replace(scale=stride).take(owner)
+    return Piece(runs._replace(low=runs.low + rank * NODES * runs.scale), np.arange(float(NODES)))

@@ -1,0 +1,49 @@
+"""Matrices that interpolate, differentiate and integrate through a few neighbouring nodes."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.legendre import leggauss
+
+from jaxbayes.grid.panels import interpolate
+
+STENCIL = 8
+"""Wider polynomials would gain little, and carry the steep far tails into the bulk."""
+
+
+def interpolator(known: np.ndarray, x: np.ndarray, stencil: int = STENCIL) -> np.ndarray:
+    """The matrix (known, x) from values at sorted places to those at x, held level beyond the ends."""
+    stencil, x = min(stencil, len(known)), x.clip(known[0], known[-1])
+    first = (np.searchsorted(known, x, "right") - stencil // 2).clip(0, len(known) - stencil)
+    used = first[:, None] + np.arange(stencil)
+    units = np.tile(np.eye(stencil), (len(x), 1))
+    weights = interpolate(known[used].repeat(stencil, axis=0), units, x.repeat(stencil)[:, None])
+    matrix = np.zeros((len(known), len(x)))
+    matrix[used, np.arange(len(x))[:, None]] = weights.reshape(used.shape)
+    return matrix
+
+
+def log_interpolated(logs: np.ndarray, known: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Log densities (..., known) at x. Beside a cliff they stay near the straight line."""
+    straight = logs @ interpolator(known, x, 2)
+    return np.clip(logs @ interpolator(known, x), straight - 1, straight + 3)
+
+
+class Calculus(NamedTuple):
+    slopes: np.ndarray  # (n, n) from values to derivatives
+    cells: np.ndarray  # (n, n - 1) from values to the integral between each node and the next
+
+
+def calculus(nodes: np.ndarray) -> Calculus:
+    return _calculus(nodes.tobytes())
+
+
+@lru_cache(maxsize=64)
+def _calculus(key: bytes) -> Calculus:
+    nodes = np.frombuffer(key)
+    gaps, (x, w) = np.diff(nodes), leggauss(STENCIL // 2)
+    inside = nodes[:-1, None] + gaps[:, None] * (x + 1) / 2
+    cells = interpolator(nodes, inside.ravel()).reshape(len(nodes), *inside.shape) @ w * gaps / 2
+    low, high = (np.clip(nodes + way * 1e-5 * gaps.min(), *nodes[[0, -1]]) for way in (-1, 1))
+    return Calculus((interpolator(nodes, high) - interpolator(nodes, low)) / (high - low), cells)

@@ -1,0 +1,180 @@
+"""Evaluate a block of groups along their lines.
+
+The work is done in three stages: on the data once, on each line once, and at each node. All of it
+runs in NumPy, with the lines on the last axis, so nothing compiles and nothing is padded.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.density import FLOOR, OUTSIDE, VIOLATIONS, Axis
+from jaxbayes.kernel.evaluate import Evaluator, operation
+from jaxbayes.kernel.graph import BOOL, Node, copy, node, walk
+from jaxbayes.kernel.program import Staged
+
+OFFSET = node("column", (), ("offset",))
+"""The position along a line. The shared coordinates are the graph's points."""
+DENSITY, BROKEN, MAGNITUDE, VALUE = range(4)
+"""The outputs of a block's kernel, which the three rows of a line's frame follow."""
+_PIECE = 1 << 15
+"""Elements in the widest array of one piece, which then stays in the cache."""
+_NUMPY_NS = 1.0
+"""Roughly what one operation on one element takes."""
+
+
+def _times(weight: np.ndarray, x: np.ndarray) -> np.ndarray:
+    product = weight * x
+    return product if weight.all() else np.where(weight == 0, 0.0, product)
+
+
+def _softplus(z: np.ndarray) -> np.ndarray:
+    return np.maximum(z, 0.0) + np.log1p(np.exp(-np.abs(z)))
+
+
+_QUICKER = {"times": _times, "softplus": _softplus, "total": lambda rows: rows.sum(axis=0)}
+
+
+class _Stages:
+    """A kernel, cut where its expressions first meet the offset."""
+
+    def __init__(self, kernel: Node) -> None:
+        outputs = _with_rows_inline(kernel).args
+        moving = {OFFSET}
+        for x in walk(outputs):
+            if x.op == "total" or not moving.isdisjoint(x.args):
+                moving.add(x)
+        self.plans = [walk([output], lambda x: x not in moving) for output in outputs]
+        still = list(dict.fromkeys(x for plan in self.plans for x in plan if x not in moving))
+        self.still, self.per_line = still, Evaluator(still)
+        self.leaves = [x for x in walk(still) if x.op in ("slot", "array")]
+        self.functions = {x: _QUICKER.get(x.op) or operation(x) for x in moving if x.args}
+
+
+def _with_rows_inline(kernel: Node) -> Node:
+    """Replace each row sum by the "total" of its body, over the first axis of its table."""
+    new: dict[Node, Node] = {}
+    for x in walk([kernel]):
+        args = tuple(new[arg] for arg in x.args)
+        if x.op == "rowsum":
+            places = {
+                y: node("index", args[:1], (0, *y.params))
+                if y.op == "column"
+                else args[1 + y.params[0]]
+                for y in walk(x.params)
+                if y.op in ("column", "slot")
+            }
+            new[x] = node("total", tuple(copy(x.params, places)))
+        else:
+            new[x] = node(x.op, args, x.params, x.shape, x.dtype) if args else x
+    return new[kernel]
+
+
+_stages = lru_cache(maxsize=64)(_Stages)
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Implements ``Block``. The groups are the problems of the staged kernel."""
+
+    axis: Axis
+    staged: Staged
+
+    @property
+    def count(self) -> int:
+        return self.staged.scalars.shape[1]
+
+    @property
+    def rows(self) -> int:
+        """The length of the longest table."""
+        return max((self.staged.arrays[i].shape[1] for i in self.staged.kernel.tables), default=1)
+
+    @property
+    def cost(self) -> float:
+        return (
+            _NUMPY_NS * len(_stages(self.staged.kernel.output).plans[DENSITY]) * (1 + self.rows) / 2
+        )
+
+    def sheaf(self, shared: np.ndarray, members: np.ndarray) -> "Sheaf":
+        stages, staged = _stages(self.staged.kernel.output), self.staged
+        inputs = {}
+        for x in stages.leaves:
+            value = (staged.scalars if x.op == "slot" else staged.arrays)[x.params[0]].swapaxes(
+                -1, -2
+            )
+            if x.op == "slot" and value.min() == value.max():
+                value = value[:, :1]
+            value = value if value.shape[-1] == 1 else value.take(members, axis=-1)
+            inputs[x] = value != 0 if x.dtype == BOOL else value
+        still = dict(zip(stages.still, stages.per_line(inputs, shared[:, None])))
+        return Sheaf(self.axis, stages, still, len(members), max(1, _PIECE // max(self.rows, 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class Sheaf:
+    """Implements ``Sheaf``."""
+
+    axis: Axis
+    stages: _Stages
+    still: dict[Node, np.ndarray]
+    count: int
+    room: int
+    """The nodes of one piece."""
+
+    def _run(self, output: int, offsets: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
+        plan, functions = self.stages.plans[output], self.stages.functions
+        result = np.empty(offsets.shape[::-1])
+        step = max(1, self.room // max(offsets.shape[1], 1))
+        for start in range(0, len(offsets), step):
+            some = slice(start, start + step)
+            chosen = some if rows is None else rows[some]
+            values: dict[Node, Any] = {}
+            for x in plan:
+                if x in functions:
+                    values[x] = functions[x](*[values[arg] for arg in x.args])
+                elif x is OFFSET:
+                    values[x] = np.ascontiguousarray(offsets[some].T)
+                else:
+                    whole = self.still[x]
+                    values[x] = whole if whole.shape[-1] == 1 else whole[..., chosen]
+            result[:, some] = values[plan[-1]]
+        return result.T
+
+    @property
+    def frame(self) -> np.ndarray:
+        ends = (self.still[plan[-1]][0] for plan in self.stages.plans[VALUE + 1 :])
+        return np.array([np.broadcast_to(each, self.count) for each in ends])
+
+    def log_density(self, offsets: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        logs = self._run(DENSITY, offsets, rows)
+        if not FLOOR < logs.min(initial=0) <= logs.max(initial=0) < np.inf:
+            logs[~((logs > FLOOR) & (logs < np.inf))] = -np.inf
+        if not self.stages.plans[BROKEN][-1].equals(0):
+            broken = self._run(BROKEN, offsets, rows)
+            if (broken > 0).any():
+                logs = np.where(broken > 0, OUTSIDE * broken.clip(*VIOLATIONS), logs)
+        return logs
+
+    def value(self, offsets: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        return self._run(VALUE, offsets, rows)
+
+    def magnitude(self, offsets: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        return self._run(MAGNITUDE, offsets, rows)
+
+
+def bundle(outputs: Sequence[Node]) -> Node:
+    """One node that stands for a kernel's outputs."""
+    return node("outputs", tuple(outputs))
+
+
+def merged(staged: Staged) -> tuple[Staged, np.ndarray]:
+    """The distinct problems of a batch, and the number of each problem among them."""
+    count = staged.scalars.shape[1]
+    own = [array for array in (staged.scalars, *staged.arrays) if array.shape[-2] == count]
+    table = np.concatenate([array.reshape(-1, count) for array in own], dtype=float)
+    keys = np.ascontiguousarray(table.T).view(f"V{8 * len(table)}")[:, 0]
+    _, first, back = np.unique(keys, return_index=True, return_inverse=True)
+    return staged.select(first), back
