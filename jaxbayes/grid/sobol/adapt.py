@@ -20,7 +20,7 @@ from jaxbayes.grid.sobol.tally import Goal, Tally
 
 FIRST_NODES, FEWEST_NODES, MOST_NODES = 2**12, 2**15, 2**25
 """Of the first round, and of any that may give the answer."""
-PART_NODES = 256
+PART_NODES = 2048
 """The fewest nodes that a part can be fitted to."""
 SAMPLE = 2**16
 """The most points that a round hands on to the next fit."""
@@ -48,7 +48,7 @@ def adapt(
     wild: np.ndarray | float = 0.0,
 ) -> tuple[Tally, Survey]:
     """The last round, after about ``budget`` nanoseconds of estimated work at the most."""
-    size = max(FIRST_NODES, PART_NODES * 2 ** len(mixture.fitted).bit_length())
+    size = max(FIRST_NODES, PART_NODES * _breadth(mixture))
     step, repeats, before, scouted = 0, 0, 1e-9, not goal.evidence
     seen: Sample = np.empty((len(density.axes), 0)), np.empty(0)
     survey = None
@@ -74,7 +74,10 @@ def adapt(
             last |= tally.count > affordable / 2
         missed, doubt = _uncovered(tally, survey, seen)
         if DEBUG:
-            print(f"{step} n={tally.count} K={len(mixture.fitted)} even={even:.3f} err={tally.error:.1e} doubt={doubt:.1e} Z={tally.log_evidence:.4f} t={__import__('time').process_time():.2f}", tally.errors.argmax())
+            print(
+                f"{step} n={tally.count} K={len(mixture.fitted)} even={even:.3f} err={tally.error:.1e} doubt={doubt:.1e} Z={tally.log_evidence:.4f} t={__import__('time').process_time():.2f}",
+                tally.errors.argmax(),
+            )
         if last or (tally.count >= FEWEST_NODES and max(tally.errors.max(), doubt) <= aim):
             tally.error = max(tally.error, doubt)
             return tally, survey
@@ -99,6 +102,11 @@ def adapt(
         size = size if collapsed and (repeats % 3 or size >= 2**15) else 2 * size
 
 
+def _breadth(mixture: Mixture) -> int:
+    """About how many parts carry weight, as a power of two."""
+    return 2 ** int(np.log2(1.4 * effective(mixture.shares)))
+
+
 def _first_look(nodes: Nodes, goal: Goal, wild: np.ndarray | float) -> tuple[Tally, Sample]:
     """The tally of the first nodes, and those nodes."""
     points, logs = nodes.listed(nodes.first)
@@ -116,13 +124,13 @@ def _first_look(nodes: Nodes, goal: Goal, wild: np.ndarray | float) -> tuple[Tal
 
 def _sample(tally: Tally) -> Sample:
     """Points and log shares, leverage included, that stand for all the nodes of a round."""
-    parts = []
+    parts, most = [], max(SAMPLE, 2 * PART_NODES * _breadth(tally.nodes.mixture))
     for points, logs in tally.nodes.weighted(tally.sizes):
         points, logs = points[:, logs > FLOOR], logs[logs > FLOOR] - tally.log_evidence
         if len(logs):
             logs = logs + np.log(tally.leverage(points))
-            if tally.count > 1.5 * SAMPLE:
-                index, kept = thin(np.exp(logs - logs.max()), 1 + len(logs) * SAMPLE // tally.count)
+            if tally.count > 1.5 * most:
+                index, kept = thin(np.exp(logs - logs.max()), 1 + len(logs) * most // tally.count)
                 points, logs = points[:, index], np.log(kept) + logs.max()
             parts.append((points, logs))
     return joined(*parts)

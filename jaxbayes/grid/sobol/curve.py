@@ -19,8 +19,8 @@ from jaxbayes.grid.sobol.tally import CONFIDENCE
 
 SCORES = np.linspace(-6, 6, 1201)
 """The normal scores at which the spline is held to the values."""
-CENTRAL = ndtri(np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975]))
-NOISE = 2.5
+CENTRAL = np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975])
+NOISE = 3.0
 """The standard errors by which the spline may stray."""
 
 
@@ -61,10 +61,7 @@ class Curve:
         order = held[np.argsort(values.ravel()[held])]
         x, mass = values.ravel()[order], weights.ravel()[order] / weights.ravel()[order].sum()
         below = np.cumsum(mass)
-        gaps = np.diff(x) / (x[np.minimum(np.arange(len(x) - 1) + 200, len(x) - 1)] - x[:-1])
-        wide = np.flatnonzero(gaps > 0.5)[:200]
-        picks = [np.searchsorted(below[:-1], ndtr(SCORES)), wide, wide + 1]
-        at = np.unique(x[np.concatenate(picks)])
+        at = _candidates(x, below)
         first, last = np.searchsorted(x, at), np.searchsorted(x, at, "right") - 1
         # A value that many nodes share is an atom, with a level on either side of it.
         atom = last > first + SCRAMBLES
@@ -74,7 +71,9 @@ class Curve:
         levels = np.append(levels, (below - mass)[first[atom]])[index].clip(1e-15, 1 - 1e-15)
         z = np.maximum.accumulate(ndtri(levels)) + 1e-12 * np.arange(len(at))
 
-        cell = np.repeat(np.arange(len(at) + 1), np.diff(np.r_[0, x.searchsorted(at, "right"), len(x)]))
+        cell = np.repeat(
+            np.arange(len(at) + 1), np.diff(np.r_[0, x.searchsorted(at, "right"), len(x)])
+        )
         cell = cell * SCRAMBLES + order // values.shape[1]
         each = np.bincount(cell, mass, SCRAMBLES * (len(at) + 1)).reshape(-1, SCRAMBLES).cumsum(0)
         variance = (each[:-1] / each[-1]).var(axis=1, ddof=1) / SCRAMBLES
@@ -83,17 +82,41 @@ class Curve:
         noise = np.sqrt(np.interp(z, z[::8], np.minimum(noise, 1) @ near / near.sum(axis=0)))
         self.seen = x[[0, -1]]
         self.spline = _fit(at, z, NOISE * noise + 1e-4)
-        step = CONFIDENCE * np.interp(CENTRAL, z, noise)
-        # In a gap a quantile is anywhere, so its error is taken on the better side.
-        middle, up, down = (np.interp(CENTRAL + way * step, z, at) for way in (0, 1, -1))
-        width = (middle[-1] - middle[0]) / 4
-        self.error = float(np.minimum(up - middle, middle - down).max() / (10 * width or np.inf))
+        central = np.interp(CENTRAL, levels, noise * np.exp(-z * z / 2)) / np.sqrt(2 * np.pi)
+        self.error = _quantile_error(lambda q: np.interp(ndtri(q), z, at), CENTRAL, central)
+
+
+def _candidates(x: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Those of the sorted values that mark even steps in score, and the shores of each gap."""
+    at = np.unique(x[np.searchsorted(below[:-1], ndtr(SCORES))])
+    width = np.diff(at)
+    bulk = np.abs(below[np.searchsorted(x, at[1:-2])] - 0.5) < 0.4999
+    gap = 1 + np.flatnonzero(bulk & (width[1:-1] > 3 * np.minimum(width[:-2], width[2:])))
+    gap = gap[np.argsort(-width[gap])[:30], None]
+    inward = width[gap] * np.geomspace(1e-5, 0.5, 24)
+    shores = np.searchsorted(x, [at[gap] + inward, at[gap + 1] - inward])
+    return np.union1d(at, x[[shores, np.maximum(shores - 1, 0)]])
+
+
+def _closest(x: np.ndarray, z: np.ndarray, slack: np.ndarray, knots: np.ndarray) -> _Spline:
+    """Close to the least-squares spline on these knots, which averages the noise between them."""
+    spline = _Spline(x[knots], z[knots])
+    piece = np.searchsorted(knots[1:-1], np.arange(len(x)), "right")
+    t = (x - spline.x[piece]) / np.diff(spline.x)[piece]
+    owner, share = np.append(piece, piece + 1), np.append(1 - t, t) * np.tile(slack**-2, 2)
+    room = np.diff(spline.z, prepend=-np.inf, append=np.inf)
+    room = np.minimum(slack[knots], 0.3 * np.minimum(room[1:], room[:-1]))
+    for _ in range(3):
+        miss = np.tile(z - spline(x)[0], 2)
+        move = spline.z - z[knots] + np.bincount(owner, share * miss) / np.bincount(owner, share)
+        spline = _Spline(spline.x, z[knots] + move.clip(-room, room))
+    return spline
 
 
 def _fit(x: np.ndarray, z: np.ndarray, slack: np.ndarray) -> _Spline:
     knots = np.unique(np.r_[0, np.searchsorted(z[:-1], [-2.5, -1.0, 1.0, 2.5]), len(x) - 1])
     for _ in range(40):
-        spline = _Spline(x[knots], z[knots])
+        spline = _closest(x, z, slack, knots)
         miss = np.abs(spline(x)[0] - z) / slack
         miss[knots] = 0
         piece = np.searchsorted(knots, np.arange(len(x)))
@@ -106,6 +129,26 @@ def _fit(x: np.ndarray, z: np.ndarray, slack: np.ndarray) -> _Spline:
         low, high = knots[piece[worst] - 1], knots[piece[worst]]
         knots = np.union1d(knots, worst.clip(low + (high - low) // 3, high - (high - low) // 3))
     return spline
+
+
+def quantiles(values: np.ndarray, weights: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, float]:
+    """Quick quantiles of ``values`` (SCRAMBLES, n), with no smoothing, and their error."""
+    order = np.argsort(values, axis=None)
+    x, mass = values.ravel()[order], weights.ravel()[order] / weights.sum()
+    below = np.cumsum(mass) - mass / 2
+    found = np.interp(q, below, x)
+    each = np.array([np.einsum("rn,rn->r", weights, values <= at) for at in found])
+    noise = np.sqrt((each / weights.sum(axis=1)).var(axis=1, ddof=1) / SCRAMBLES)
+    return found, _quantile_error(lambda levels: np.interp(levels, below, x), q, noise)
+
+
+def _quantile_error(
+    ppf: Callable[[np.ndarray], np.ndarray], q: np.ndarray, noise: np.ndarray
+) -> float:
+    """A tenth of the worst error in sds. In a gap, a quantile's is that of its better side."""
+    middle, up, down = (ppf(q + way * CONFIDENCE * noise) for way in (0, 1, -1))
+    width = np.ptp(ppf(CENTRAL)) / 4
+    return float(np.minimum(up - middle, middle - down).max(initial=0) / (10 * width or np.inf))
 
 
 class CurveLaw(_Base):

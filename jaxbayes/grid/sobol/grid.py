@@ -15,15 +15,16 @@ from jaxbayes.errors import JaxBayesError
 from jaxbayes.grid import tails
 from jaxbayes.grid.climb import climb
 from jaxbayes.grid.laws import AtomLaw, Moments
-from jaxbayes.grid.peaks import Peaks, bounds, distinct, join
+from jaxbayes.grid.peaks import Peaks, admit, bounds, distinct, join, spread
 from jaxbayes.grid.rule import Estimate, Law
 from jaxbayes.grid.search import Found, search
 from jaxbayes.grid.sobol.adapt import RATE, adapt
-from jaxbayes.grid.sobol.curve import Curve, CurveLaw
+from jaxbayes.grid.sobol.curve import Curve, CurveLaw, quantiles
 from jaxbayes.grid.sobol.explore import scout
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
+from jaxbayes.grid.sobol.sample import Sample
 from jaxbayes.grid.sobol.survey import Survey
 from jaxbayes.grid.sobol.tally import CONFIDENCE, Goal, Tally
 from jaxbayes.grid.sobol.threads import serially
@@ -38,8 +39,10 @@ RARE = 1e-2
 """An event less likely than this gets a mixture of its own, so that it keeps its digits."""
 RARE_AIM = 5.0
 """The relative error that a rare event aims for, in multiples of the fit's aim."""
-BAND = 2**23
-"""The values of a family that are sorted at once."""
+SORTED = 2**19
+"""The nodes that a distribution is first read off."""
+BAND = 2**24
+"""The coordinates that a family is given at once."""
 
 
 def place(
@@ -176,12 +179,13 @@ class SobolGrid:
             weights.append(np.exp(logs - self.log_evidence))
             if not weights[-1].all():  # a function need not be defined where there is no mass
                 points = np.where(weights[-1] > 0, points, self.survey.draws[:, :1, None])
-            values.append(function(points.reshape(len(points), -1)).reshape(logs.shape))
-        return np.concatenate(values, axis=1), np.concatenate(weights, axis=1)
+            values.append(function(points.reshape(len(points), -1)))
+            values[-1] = values[-1].reshape(values[-1].shape[:-1] + logs.shape)
+        return np.concatenate(values, axis=-1), np.concatenate(weights, axis=1)
 
     @serially()
     def _curve(self, function: Function) -> tuple[Curve, np.ndarray]:
-        sizes = self.rule.at_most(self.sizes, 2**19)
+        sizes = self.rule.at_most(self.sizes, SORTED)
         curve = Curve(*self._values(function, sizes))
         most = min(self._affordable, 2 * LISTED * self.patience)
         while curve.error > self._reachable and 2 * SCRAMBLES * sizes.sum() < most:
@@ -198,27 +202,35 @@ class SobolGrid:
         values = function(ends.reshape(d, -1))
         values = np.where(np.abs(values) > tails.HUGE, np.sign(values) * np.inf, values)
         support = np.array([np.nanmin([*values, seen[0]]), np.nanmax([*values, seen[1]])])
-        _, points, _ = next(self.rule.batches(self.rule.first * self._guards, self.rule.first))
-        points = points.reshape(d, -1)
-        logs, values = self.density.log_density(points), function(points)
+        points, logs = self._beyond
+        values = function(points)
         past = np.array([values < seen[0], values > seen[1]])
         barred = (past & (logs < FLOOR) & (logs > -np.inf)).any(axis=1)
-        return np.where(barred & ~(past & (logs > FLOOR)).any(axis=1), seen, support)
+        margin = 0.05 * np.ptp(seen)
+        far = np.array([values < seen[0] - margin, values > seen[1] + margin])
+        return np.where(barred & ~(far & (logs > FLOOR)).any(axis=1), seen, support)
 
-    @property
-    def _guards(self) -> np.ndarray:
-        return np.arange(len(self.sizes)) < len(self.rule.mixture.fitted)
+    @cached_property
+    def _beyond(self) -> Sample:
+        """Points on lines through the bulk and far out of it, with their log densities."""
+        d, draws = len(self.density.axes), self.survey.draws[:, ::32]
+        steps = spread(self.survey.peaks().frame[0])[:, None] * np.sinh(np.linspace(-5, 5, 12))
+        points = draws[:, :, None, None] + (np.eye(d)[:, :, None] * steps)[:, None]
+        points = admit(self.density.axes, points.reshape(d, -1))
+        return points, self.density.log_density(points)
 
     @serially()
-    def quantiles(self, family: Family, count: int, q: np.ndarray, *, rough: bool = True) -> np.ndarray:
-        points, logs = self.rule.listed(self.rule.at_most(self.sizes, 2**18))
-        weights, result = np.exp(logs), np.empty((count, len(q)))
-        for members in np.array_split(np.arange(count), 1 + count * len(logs) // BAND):
-            shape = (len(points), len(members), len(logs))
-            for row, values in zip(members, family(np.broadcast_to(points[:, None], shape), members)):
-                order = np.argsort(values)
-                mass = weights[order]
-                result[row] = np.interp(q, np.cumsum(mass) - mass / 2, values[order])
+    def quantiles(
+        self, family: Family, count: int, q: np.ndarray, *, rough: bool = True
+    ) -> np.ndarray:
+        points, weights = self._values(lambda at: at, self.rule.at_most(self.sizes, SORTED))
+        points, result = points.reshape(len(points), 1, -1), np.empty((count, len(q)))
+        for members in np.array_split(np.arange(count), 1 + count * points.size // BAND):
+            block = family(np.repeat(points, len(members), axis=1), members) if len(members) else ()
+            for row, values in zip(members, block):
+                result[row], error = quantiles(values.reshape(weights.shape), weights, q)
+                if error > self._reachable and not rough:
+                    result[row] = np.nan
         return result
 
     @serially()
@@ -235,7 +247,7 @@ class SobolGrid:
         density, aim = Restricted(self.density, event), RARE_AIM * self._reachable
         if rough.error < aim * rough.mean[0]:
             return Estimate(rough.mean[0], np.float64(rough.error))
-        points, logs = self.rule.listed(self.rule.at_most(self.sizes, 2**19))
+        points, logs = self.rule.listed(self.rule.at_most(self.sizes, SORTED))
         inside = event(points) > 0
         if rough.error < 0.3 * rough.mean[0] and inside.sum() > 20 * len(points):
             start = self.rule.mixture.refitted(points[:, inside], logs[inside], 0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxbayes.density import Density
 from jaxbayes.grid.peaks import Peaks
+from jaxbayes.grid.search import _heaviest as heaviest
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE
 from jaxbayes.grid.sobol.sample import effective, log_sum, temper, thin
 from jaxbayes.grid.sobol.transport import Transport
@@ -19,7 +20,9 @@ GUARD_SHARES = np.array([0.03, 0.004])
 """Of a widened copy of the whole posterior, and of the prior."""
 GUARD_WIDTH, GUARD_FREEDOM, PEAK_FREEDOM = 1.5, 3.0, 7.0
 MOST_PARTS = 128
-NEGLIGIBLE_SHARE = 1e-7
+FAINT = 16.0
+"""Nats of mass below the heaviest peak at which another gets no part of its own."""
+NEGLIGIBLE_SHARE = 1e-6
 """Of the mass, with its leverage on the moments counted in, below which a part is dropped."""
 DISOWNED = 5.0
 """How many times further than from its nearest part a point may be from another, and belong."""
@@ -35,7 +38,9 @@ class Mixture:
     shares: np.ndarray
 
     @staticmethod
-    def of(fitted: list[Transport], mass: np.ndarray, whole: Transport, prior: Transport) -> "Mixture":
+    def of(
+        fitted: list[Transport], mass: np.ndarray, whole: Transport, prior: Transport
+    ) -> "Mixture":
         centre, frame = whole.outline()
         guard = Transport.around(whole.axes, centre, GUARD_WIDTH * frame, GUARD_FREEDOM)
         shares = np.append(mass / mass.sum() * (1 - GUARD_SHARES.sum()), GUARD_SHARES)
@@ -43,10 +48,12 @@ class Mixture:
 
     @staticmethod
     def on_peaks(density: Density, peaks: Peaks) -> "Mixture":
+        peaks = heaviest(peaks, FAINT)
         mass = np.nan_to_num(peaks.log_mass(), nan=-np.inf)
         best = np.argsort(-mass, kind="stable")[:MOST_PARTS]
         parts = [
-            Transport.around(density.axes, peaks.point[k], peaks.frame[k], PEAK_FREEDOM) for k in best
+            Transport.around(density.axes, peaks.point[k], peaks.frame[k], PEAK_FREEDOM)
+            for k in best
         ]
         # Laplace's estimates are too rough to starve any peak on their word.
         shares = np.exp((mass[best] - mass[best[0]]) / 4) + 0.01
@@ -59,7 +66,9 @@ class Mixture:
     @property
     def cost(self) -> float:
         """Roughly the nanoseconds that laying and weighing one node takes."""
-        return len(self.parts[0].axes) * (50.0 + 16 * len(self.fitted))
+        return len(self.parts[0].axes) * (
+            60.0 + 14 * min(len(self.fitted), 12) + 2 * len(self.fitted)
+        )
 
     def joined(self, part: Transport) -> "Mixture":
         mass = np.append(self.shares[: len(self.fitted)], 0.3)
@@ -82,16 +91,19 @@ class Mixture:
         member = _membership(parts, self.shares[: len(parts)], points)
         if splits:
             parts, member = _split(parts, member, points, weights, splits)
-        for sweep in range(1 if len(parts) == 1 else 3 if splits else 2):
+        overlap = 1 - np.exp(member.max(axis=0)) @ weights / weights.sum()
+        for sweep in range(3 if splits else 2 if overlap > 0.02 else 1):
             if sweep:
                 member = _membership(parts, np.exp(member) @ weights, points)
             keep = np.exp(member) @ weights > NEGLIGIBLE_SHARE * weights.sum()
             parts, member = [part for part, kept in zip(parts, keep) if kept], member[keep]
             for k, own in enumerate(member):
+                if effective(np.exp(own)) < 10 * d and len(parts) > 1:
+                    continue
                 near = np.flatnonzero(own + logs > (own + logs).max() - 1e10)
                 near = near[own[near] > min(-12, own[near].max() - 1)]
                 wanted = min(12.0 * d, effective(np.exp(own[near])) / 4)
-                most = int(FIT_POINTS / len(parts) ** 0.5)
+                most = int(FIT_POINTS / min(len(parts), 16) ** 0.5)
                 index, kept = thin(temper(logs[near], wanted, own[near]), most)
                 parts[k] = parts[k].refitted(points[:, near[index]], kept)
         whole = parts[0]

@@ -25,7 +25,9 @@ DOUBTFUL = 5.0
 Piece = tuple[int, int, int]  # part, start, length
 
 
-def log_ratios(density: Density, mixture: Mixture, points: np.ndarray, parts: np.ndarray) -> np.ndarray:
+def log_ratios(
+    density: Density, mixture: Mixture, points: np.ndarray, parts: np.ndarray
+) -> np.ndarray:
     """The log of the posterior's density over the mixture's, at ``points`` (d, n)."""
     allowed = admit(density.axes, points.copy())
     logs = density.log_density(allowed)
@@ -142,7 +144,9 @@ class Nodes:
             counts = rng.multinomial(size, self.mixture.shares)
             tried = [p.forward(rng.random((d, k))) for p, k in zip(self.mixture.parts, counts) if k]
             points = np.concatenate(tried, axis=1)
-            ratios = log_ratios(self.density, self.mixture, points, np.repeat(np.arange(len(counts)), counts))
+            ratios = log_ratios(
+                self.density, self.mixture, points, np.repeat(np.arange(len(counts)), counts)
+            )
             accepted = np.flatnonzero(ratios + rng.standard_exponential(size) > ceiling)
             found.append(points[:, rng.permutation(accepted)[:missing]])
             missing -= len(accepted)

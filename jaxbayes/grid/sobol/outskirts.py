@@ -67,8 +67,7 @@ def straight(density: Density, draws: np.ndarray) -> Sample:
     own, *logs = np.split(density.log_density(points), np.cumsum([1, *map(len, lengths[:-1])]))
     # A draw may lie low on its line, so the first strides also say how high the bulk is.
     shares = [
-        line - np.maximum(own, line[:2].max(axis=0, initial=-np.inf) + 3)
-        + length[:, None]
+        line - np.maximum(own, line[:2].max(axis=0, initial=-np.inf) + 3) + length[:, None]
         for line, length in zip(logs, lengths)
     ]
     logs = np.concatenate(shares).ravel() - np.log(some.shape[2])
@@ -135,6 +134,6 @@ def _walk(
         points = np.repeat(anchor[:, None], 2 * c, axis=1)
         points[free] = point[:, None] + frame @ corners
         found.append((points, np.full(2 * c, share - np.log(2 * c))))
-        if share < -30 - 4 * way:  # it falls too fast for a fourth moment to notice
+        if share < SPENT / 2 - 2 * way:
             break
     return found

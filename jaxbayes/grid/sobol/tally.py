@@ -75,7 +75,9 @@ class Tally:
             starts = np.flatnonzero(leading(parts))
             first = z * weights
             second = first * z if self.goal.second else np.abs(first)
-            sums = [np.add.reduceat(each, starts, axis=2) for each in (weights[None], first, second)]
+            sums = [
+                np.add.reduceat(each, starts, axis=2) for each in (weights[None], first, second)
+            ]
             self.sums[parts[starts]] += np.concatenate(sums).T
         self.sizes = sizes
         self.judge()
@@ -133,10 +135,14 @@ class Tally:
     def refine(self, aim: float, most: float) -> None:
         """Double the parts that pay best, until the aim is met or ``most`` nodes would be passed."""
         while self.errors.max() > aim:
-            worth = self.variances[:, self.errors > 0.8 * self.errors.max()].sum(axis=1) / self.sizes
+            worth = (
+                self.variances[:, self.errors > 0.8 * self.errors.max()].sum(axis=1) / self.sizes
+            )
             chosen = worth >= (worth @ self.sizes) / self.sizes.sum() * 0.6
             order = np.argsort(-worth)
-            chosen[order] &= self.count + SCRAMBLES * np.cumsum((self.sizes * chosen)[order]) <= most
+            chosen[order] &= (
+                self.count + SCRAMBLES * np.cumsum((self.sizes * chosen)[order]) <= most
+            )
             if not (worth @ (self.sizes * chosen)) > 0.1 * (worth @ self.sizes):
                 break
             self.extend(self.sizes * (1 + chosen))

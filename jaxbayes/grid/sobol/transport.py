@@ -162,13 +162,17 @@ class Transport:
         new, weights = self.recentred(points, weights, FREEDOM), weights / weights.sum()
         whole, y = len(new.steps), new.whiten(points).clip(-1e100, 1e100)
         terms, count = new._terms(y), effective(weights)
-        means, scales = (np.zeros((len(y) - whole, len(each))) for each in (terms.mean, terms.scale))
+        means, scales = (
+            np.zeros((len(y) - whole, len(each))) for each in (terms.mean, terms.scale)
+        )
         residuals = y[whole:].copy()
         for j, (mean, scale, residual) in enumerate(zip(means, scales, residuals), whole):
             a, b = terms.mean[: _first_term(j)], terms.scale[: 1 + 4 * j]
             if count > POINTS_PER_TERM * len(b):
                 mean[: len(a)], scale[: len(b)], residual[:] = _regress(y[j], a, b, weights)
-        steps = tuple(each.blended(points[axis], weights) for each, axis in zip(new.steps, new.order))
+        steps = tuple(
+            each.blended(points[axis], weights) for each, axis in zip(new.steps, new.order)
+        )
         warps = Warps.fitted(residuals, weights)
         return replace(new, steps=steps, warps=warps, bends=(means, scales))
 
@@ -207,7 +211,9 @@ def _regress(
 def _basis(gram: np.ndarray) -> np.ndarray:
     """Rows that make each term orthonormal to those before it."""
     unit = np.sqrt(gram.diagonal()) + 1e-150
-    return _inverse(np.linalg.cholesky(gram / np.outer(unit, unit) + 1e-10 * np.eye(len(gram)))) / unit
+    return (
+        _inverse(np.linalg.cholesky(gram / np.outer(unit, unit) + 1e-10 * np.eye(len(gram)))) / unit
+    )
 
 
 def _solve(basis: np.ndarray, moments: np.ndarray, count: float) -> np.ndarray:

@@ -69,7 +69,9 @@ class Warps(NamedTuple):
         late = np.flatnonzero(below[1:].take(knot) < u)
         knot[late] = np.searchsorted(below, u[late]) - 1
         mass, height = 2 * (u - below.take(knot)), self.height[row].take(knot)
-        part = mass / (height + np.sqrt(np.abs(height * height + self.slope[row].take(knot) * mass)))
+        part = mass / (
+            height + np.sqrt(np.abs(height * height + self.slope[row].take(knot) * mass))
+        )
         return 2 * np.sinh((knot + part) * STEP + KNOTS[0])
 
     def log_density(self, residuals: np.ndarray) -> np.ndarray:
