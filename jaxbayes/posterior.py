@@ -9,9 +9,10 @@ from jaxbayes.analysis.loo import LeaveOneOut, loo
 from jaxbayes.analysis.next_test import next_test
 from jaxbayes.analysis.sensitivity import sensitivity
 from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.rule import Grid
 from jaxbayes.model.target import Target
-from jaxbayes.queries import checks, derived, summary, text
+from jaxbayes.queries import checks, derived, groups, summary, text
 from jaxbayes.queries.marginal import Marginal
 from jaxbayes.queries.mode import joint_mode
 from jaxbayes.queries.predict import Prediction, predict
@@ -99,7 +100,12 @@ class Posterior:
 
     @property
     def grid(self) -> Nodes:
-        """The ``nodes`` by site, and their ``log_weights``, whose logsumexp is 0."""
+        """The ``nodes`` by site, and their ``log_weights``, whose logsumexp is 0.
+
+        With group effects, they cover the shared parameters.
+        """
+        if isinstance(self._grid, Grouped):
+            return Nodes(*groups.shared_nodes(self._grid))
         points, log_weights = self._grid.nodes()
         return Nodes(self._parameters_at(points), log_weights.copy())
 
@@ -123,7 +129,11 @@ class Posterior:
     def summary(self, prob: float = 0.95) -> "pd.DataFrame":
         """A row for each scalar: the mean, sd, median and equal-tailed interval of ``prob``."""
         q = summary.levels(prob)
-        return summary.frame(summary.rows(map(self.__getitem__, self.names), q), self.names, q)
+        if isinstance(grid := self._grid, Grouped):
+            rows = np.column_stack([grid.mean, grid.sd, grid.scalar_quantiles(q)])
+        else:
+            rows = summary.rows(map(self.__getitem__, self.names), q)
+        return summary.frame(rows, self.names, q)
 
     def mode(self) -> dict[str, Any]:
         """The parameters by site where the density in the model's own units is highest."""

@@ -1,0 +1,227 @@
+"""Pictures of one scalar at a time: a marginal, a prediction, and the grid beside MCMC."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxbayes.analysis.band import observed
+from jaxbayes.analysis.cross_check import CrossCheck
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.plot import outline as shapes
+from jaxbayes.plot import panels
+from jaxbayes.posterior import Posterior
+from jaxbayes.queries import checks, summary
+from jaxbayes.queries.marginal import Marginal
+from jaxbayes.queries.predict import Prediction
+
+BINS = 40
+DRAWS = 4000
+"""Behind the intervals of many rows, which are then good to a few pixels."""
+
+
+def marginal(
+    result: Any,
+    *names: str,
+    prob: float | None = 0.95,
+    label: str | None = None,
+    color: Any = None,
+    ax: Axes | None = None,
+) -> Any:
+    """Draw densities or probabilities, each with its highest-density set and its mode.
+
+    Parameters
+    ----------
+    result : Posterior, Prediction or Marginal
+    *names : str
+        Scalars or whole sites. By default, every parameter.
+    prob : float or None, optional
+        The mass of the shaded set. None draws the line alone.
+    label, color : optional
+        For telling apart several marginals on one Axes.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    Axes, or a Figure if there are several panels
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(heads):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(6, p), obs=heads)
+    >>> jb.plot.marginal(jb.fit(coin, {"heads": 4}), "p").get_xlabel()
+    'p'
+    """
+    prob = None if prob is None else checks.probability(prob)
+    if isinstance(result, Marginal):
+        found = [(names[0] if names else result.name, result)]
+    elif isinstance(result, Posterior | Mapping):
+        known = result.names if isinstance(result, Posterior) else list(result)
+        found = [(name, result[name]) for name in panels.chosen(names, known)]
+    else:
+        raise JaxBayesError(
+            f"marginal draws a Posterior, a Prediction or a Marginal, not {type(result).__name__}."
+        )
+
+    def draw(item: tuple[str, Marginal], ax: Axes) -> None:
+        draw_marginal(ax, item[1], prob, label, color)
+        panels.label(ax, item[0], ax.get_ylabel())
+        if prob is not None or label is not None:
+            panels.legend(ax)
+
+    return panels.each_panel(found, ax, draw)
+
+
+def draw_marginal(ax: Axes, law: Marginal, prob: float | None, label: Any, color: Any) -> Any:
+    """Draw on a panel and set its ranges. A labelled marginal keeps its set out of the legend."""
+    shape, old = shapes.outline(law), shapes.in_use(ax)
+    pieces = [] if prob is None else law.hdi(prob)
+    inside = np.any([shape.within(*piece) for piece in pieces] or [shape.x == shape.x], axis=0)
+    described: str | None = f"{panels.percent(prob or 0)} HDI"
+    if len(pieces) == 1:
+        low, high = pieces[0]
+        digits = 3 + int(np.log10(max(abs(low), abs(high), 1e-300) / ((high - low) or np.inf) + 1))
+        described = f"{described}: {low:.{max(digits, 4)}g} to {high:.{max(digits, 4)}g}"
+    described = described if pieces and label is None else None
+    if shape.bars:
+        shown, width = shape.within(*shape.window), 0.8 * shapes.spacing(shape)
+        held, rest = shown & inside, shown & ~inside
+        bars = ax.bar(
+            shape.x[held], shape.height[held], width, color=color, label=label or described
+        )
+        ax.bar(shape.x[rest], shape.height[rest], width, color=bars[0].get_facecolor(), alpha=0.35)
+    else:
+        color = shapes.trace(ax, shape, color=color, label=label).get_color()
+        for low, high in np.clip(np.reshape(pieces, (-1, 2)), shape.x[0], shape.x[-1]):
+            x = np.r_[low, shape.x[shape.within(low, high)], high]
+            height = np.interp(x, shape.x, shape.height)
+            ax.fill_between(x, height, color=color, alpha=0.25, linewidth=0, label=described)
+            described = None
+        if pieces and label is None:
+            mode = law.mode()
+            if any(low <= mode <= high for low, high in pieces):
+                height = np.interp(mode, shape.x[1:-1], shape.height[1:-1])
+                ax.vlines(mode, 0, height, color=color, linestyle=":", label="mode")
+    shapes.frame(ax, [shape], shape.window, old)
+    panels.label(ax, law.name, shapes.axis_name(shape))
+    return shape
+
+
+def predictive(result: Any, *names: str, prob: float = 0.95, ax: Axes | None = None) -> Any:
+    """Draw predictions: the whole law of a scalar, or an interval for each element of a site.
+
+    Parameters
+    ----------
+    result : Prediction or Posterior
+        A Posterior predicts at its own inputs, and the observed values are drawn too.
+    *names : str
+        Scalars such as ``"y[0]"``, or sites. By default, every outcome.
+    prob : float, optional
+    ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(flips, heads=None):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(flips, p), obs=heads)
+    >>> post = jb.fit(coin, {"flips": 6, "heads": 4})
+    >>> jb.plot.predictive(post.predict({"flips": 10})).get_ylabel()
+    'probability'
+    """
+    prob = checks.probability(prob)
+    seen = observed(result._target) if isinstance(result, Posterior) else {}
+    prediction = result.predict() if isinstance(result, Posterior) else result
+    if not isinstance(prediction, Prediction):
+        return marginal(prediction, *names, prob=prob, ax=ax)
+    sites = prediction._sites
+    outcomes = [name for name in sites if prediction._predictor.forecast.sites[name].random]
+    shown = list(names) or outcomes or list(sites)
+    laws = {n: prediction[n] for n in shown if np.prod(sites.get(n, ())) == 1}
+
+    def draw(name: str, ax: Axes) -> None:
+        if name in laws:
+            draw_marginal(ax, laws[name], prob, None, None)
+            if name in seen:
+                rug = {"transform": ax.get_xaxis_transform(), "color": "black", "label": "observed"}
+                ax.plot(
+                    seen[name].ravel(), np.full(seen[name].size, 0.03), "|", markersize=12, **rug
+                )
+        else:
+            draws = prediction.sample(DRAWS, seed=0)[name].reshape(DRAWS, -1)
+            low, middle, high = np.quantile(draws, summary.levels(prob), 0, method="inverted_cdf")
+            rows = np.arange(len(low))
+            width = float(np.clip(150 / len(rows), 0.5, 6))
+            ax.vlines(
+                rows,
+                low,
+                high,
+                alpha=0.35,
+                linewidth=width,
+                label=f"central {panels.percent(prob)}",
+            )
+            ax.plot(rows, middle, "_", markersize=1.5 * width, label="median")
+            if name in seen and seen[name].size == len(rows):
+                ax.plot(
+                    rows, seen[name].ravel(), ".", color="black", markersize=width, label="observed"
+                )
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+            panels.label(ax, "row", name)
+        panels.legend(ax)
+
+    return panels.each_panel(shown, ax, draw)
+
+
+def cross_check(check: CrossCheck, *names: str, ax: Axes | None = None) -> Any:
+    """Draw the grid's marginals over histograms of the MCMC draws, under the verdict.
+
+    Parameters
+    ----------
+    check : CrossCheck
+        What ``jb.cross_check`` returns.
+    *names : str
+        By default every parameter or, if there are many, those with the largest z.
+    ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(heads):
+    ...     p = numpyro.sample("p", dist.Uniform(0, 1))
+    ...     numpyro.sample("heads", dist.Binomial(6, p), obs=heads)
+    >>> jb.plot.cross_check(jb.cross_check(jb.fit(coin, {"heads": 4}))).get_xlabel()
+    'p'
+    """
+    if not isinstance(check, CrossCheck):
+        raise JaxBayesError(f"This draws what jb.cross_check returns, not {type(check).__name__}.")
+    post, worst = check.posterior, check.table.filter(regex="z$").abs().max(axis=1)
+    shown = panels.chosen(names or worst.nlargest(12).index.tolist(), post.names)
+    for name in set(shown) - set(post.names):
+        raise checks.unknown(name, post.names, "parameter")
+
+    def draw(name: str, ax: Axes) -> None:
+        site, element = post._target.locate(name)
+        draws = check.draws[site].reshape(len(check.draws[site]), -1)[:, element or 0]
+        shape = shapes.outline(post[name])
+        low, high = np.quantile(draws, [0.025, 0.975])
+        low, high = min(low, shape.window[0]), max(high, shape.window[1])
+        edges = np.linspace(low, high, BINS + 1)
+        if shape.discrete:
+            step = np.ceil((high - low + 1) / shapes.MOST_BARS)
+            edges = np.arange(np.floor(low) - 0.5, high + step, step)
+        height = np.histogram(draws, edges)[0] / len(draws) / np.diff(edges)
+        ax.stairs(height, edges, fill=True, color="0.8", label=check.kernel)
+        shapes.trace(ax, shape, label="grid")
+        tallest = shape._replace(top=max(shape.top, min(height.max(), 3 * shape.top)))
+        shapes.frame(ax, [tallest], (low, high), None)
+        panels.label(ax, name, shapes.axis_name(shape))
+        panels.legend(ax, title=f"largest |z| {worst[name]:.1f}", title_fontsize="small")
+
+    drawn = panels.each_panel(sorted(shown, key=post.names.index), ax, draw)
+    title = f"Cross-check: {check.verdict}"
+    drawn.set_title(title) if isinstance(drawn, Axes) else drawn.suptitle(title)
+    return drawn

@@ -1,0 +1,130 @@
+"""A marginal as a line or as bars, over the range that is worth showing."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from scipy.interpolate import PchipInterpolator
+
+from jaxbayes.grid.laws import quietly
+from jaxbayes.queries.marginal import Marginal
+
+POINTS = 400
+FAINT = 3e-3
+"""A density below this share of the typical one is left out of the range, however heavy its tail."""
+MOST_BARS = 120
+MOST_GAPS, LADDER = 6, np.geomspace(3e-4, 0.5, 10)
+POLE = 4.0
+"""A density is cut off at this many times the height that most of its mass lies under."""
+
+
+class Outline(NamedTuple):
+    x: np.ndarray
+    height: np.ndarray
+    discrete: bool
+    window: tuple[float, float]
+    top: float
+
+    @property
+    def bars(self) -> bool:
+        return self.discrete and self.within(*self.window).sum() <= MOST_BARS
+
+    @property
+    def whole(self) -> bool:
+        return self.discrete and not (self.x % 1).any()
+
+    def within(self, low: float, high: float) -> np.ndarray:
+        return (self.x >= low) & (self.x <= high)
+
+    def at(self, x: np.ndarray) -> np.ndarray:
+        if self.discrete:
+            nearest = np.searchsorted(self.x[:-1], x)
+            return np.where(self.x[nearest] == x, self.height[nearest], 0)
+        return np.interp(x, self.x, self.height, left=0, right=0)
+
+
+@quietly
+def outline(marginal: Marginal) -> Outline:
+    x, height = marginal._law.outline()
+    if not marginal.discrete and len(x) > 1:
+        # Points that rounding has run together, as beside a bound, have no trustworthy density.
+        sound = np.isfinite(height) & (np.gradient(x) > 1e-11 * np.abs(x)) & (np.abs(x) < 1e100)
+        x, height = _refined(marginal, x[sound], height[sound])
+    if len(x) < 2:  # all of the mass is at one value
+        x, height = np.array([marginal.median()]), np.ones(1)
+    discrete = marginal.discrete or len(x) == 1
+    order = np.argsort(height)
+    ladder = np.cumsum((height if discrete else height * np.gradient(x))[order])
+    typical, high = height[order][np.searchsorted(ladder[:-1], ladder[-1] * np.array([0.5, 0.75]))]
+    first, last = np.flatnonzero(height >= FAINT * typical)[[0, -1]]
+    if discrete:
+        shape = Outline(x, height, True, (x[first], x[last]), height.max())
+        if shape.whole and x[-1] - x[0] < 1e5 and height.sum() > 0.99:
+            every = np.arange(x[0], x[-1] + 1)
+            return shape._replace(x=every, height=shape.at(every))
+        return shape
+    window = x[[max(first - 1, 0), min(last + 1, len(x) - 1)]]
+    at_end = np.abs(x[height.argmax()] - window).min() < 1e-3 * np.ptp(window)
+    top = min(height.max(), POLE * high) if at_end else height.max()
+    x, height = _closed(marginal, x, height)
+    window = np.where(np.abs(x[[0, -1]] - window) < 0.03 * np.ptp(window), x[[0, -1]], window)
+    return Outline(x, height, False, (window[0], window[1]), top)
+
+
+def _refined(marginal: Marginal, x: np.ndarray, height: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Add exact points where the line would enclose too much, as across a gap between modes."""
+    areas = np.diff(x) * (height[1:] + height[:-1]) / 2
+    if areas.sum() < 1.03:
+        return x, height
+    wide = np.argsort(-areas)[:MOST_GAPS]
+    wide = wide[areas[wide] > 0.02]
+    more = (x[wide, None] + np.diff(x)[wide, None] * np.r_[LADDER, 1 - LADDER]).ravel()
+    x, index = np.unique(np.r_[x, more], return_index=True)
+    return x, np.r_[height, marginal.pdf(more)][index]
+
+
+def _closed(marginal: Marginal, x: np.ndarray, height: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A smooth line through an outline, which drops to zero at the ends of the support."""
+    steps = np.arange(0, len(x) - 1, 1 / max(POINTS // len(x), 2))
+    fine = np.r_[np.interp(steps, np.arange(len(x)), x), x[-1]]
+    smooth = PchipInterpolator(x, height)(fine)
+    ends = marginal.ppf([0.0, 1.0])
+    ends = np.where(np.abs(ends - x[[0, -1]]) < 3 * np.diff(x)[[0, -1]], ends, x[[0, -1]])
+    low, high = min(ends[0], x[0]), max(ends[1], x[-1])
+    return np.r_[low, low, fine, high, high], np.r_[0, smooth[0], smooth, smooth[-1], 0]
+
+
+def trace(ax: Axes, shape: Outline, **style: Any) -> Any:
+    """Draw a shape as a line, with a marker at each value if it has only a few."""
+    dots = {"marker": "o", "markersize": 4, "linewidth": 0.5} if shape.bars else {}
+    return ax.plot(shape.x, shape.height, **dots | style)[0]
+
+
+def spacing(shape: Outline) -> float:
+    if shape.whole or len(shape.x) == 1:
+        return 1.0
+    return float(np.clip(np.diff(shape.x).min(), *np.ptp(shape.window) / np.array([200, 10])))
+
+
+def frame(ax: Axes, shapes: list[Outline], window: tuple[float, float], old: Any) -> None:
+    """Set the ranges, so that they also hold the ``old`` ones of a panel that was in use."""
+    low, high = window
+    pad = max(0.03 * (high - low), 0.7 * spacing(shapes[-1]) * shapes[-1].bars)
+    low, high, top = low - pad, high + pad, 1.2 * max(shape.top for shape in shapes)
+    if old:
+        low, high, top = min(low, old[0]), max(high, old[1]), max(top, old[3])
+    ax.set(xlim=(low, high), ylim=(0, top))
+    whole = shapes[-1].whole
+    ax.xaxis.set_major_locator(
+        MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole, min_n_ticks=2)
+    )
+
+
+def axis_name(shape: Outline) -> str:
+    return "probability" if shape.discrete else "density"
+
+
+def in_use(ax: Axes) -> tuple[float, ...] | None:
+    """The ranges of a panel that already shows something."""
+    return ax.axis() if ax.has_data() else None

@@ -1,0 +1,200 @@
+"""Pictures of two scalars at a time: the smallest regions that hold given masses.
+
+The mesh follows the draws. It is sheared along a strong correlation, and is finer where they crowd.
+Its density is exact if the pair is the whole model, and otherwise a smoothed histogram.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, to_rgba
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+from scipy.ndimage import gaussian_filter
+
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid.laws import quietly
+from jaxbayes.plot import panels
+from jaxbayes.plot.densities import draw_marginal
+from jaxbayes.posterior import Posterior
+from jaxbayes.queries import checks
+
+PROBS = (0.5, 0.8, 0.95)
+DRAWS = 100_000
+EXACT_CELLS, CELLS, SMOOTHING = 300, 70, 1.5
+STRONG = 0.8
+"""A correlation from which the mesh is sheared. Below it, upright edges stay sharp."""
+MOST_IN_CORNER = 12
+
+
+def joint(
+    post: Posterior,
+    x: str | None = None,
+    y: str | None = None,
+    *,
+    probs: Sequence[float] = PROBS,
+    color: Any = "C0",
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the highest-density regions of two scalars.
+
+    Parameters
+    ----------
+    post : Posterior
+    x, y : str, optional
+        Parameters or deterministic scalars. They may be left out if the model has only two.
+    probs : sequence of float, optional
+        The mass inside each contour.
+    color, ax : optional
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def normal(y):
+    ...     mu = numpyro.sample("mu", jb.dist.Flat())
+    ...     sigma = numpyro.sample("sigma", jb.dist.ScalePrior())
+    ...     numpyro.sample("y", dist.Normal(mu, sigma), obs=y)
+    >>> jb.plot.joint(jb.fit(normal, {"y": [4.1, 5.3, 6.2, 4.8, 5.9]})).get_ylabel()
+    'sigma'
+    """
+    names = [name for name in (x, y) if name is not None] or panels.posterior(post, "joint").names
+    if len(set(names)) != 2:
+        raise JaxBayesError(
+            f"joint needs two different scalars, not {names[: checks.MOST_LISTED]}."
+        )
+    levels, draws = _levels(probs), _draws(panels.posterior(post, "joint"), names)
+    ax = panels.panel(ax)
+    handles = _draw_pair(ax, post, names, draws, levels, color)
+    above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+    panels.legend(ax, handles=handles, ncols=len(handles), **above)
+    return ax
+
+
+def corner(
+    post: Posterior, *names: str, probs: Sequence[float] = PROBS, color: Any = "C0"
+) -> Figure:
+    """Draw each marginal on the diagonal, and the regions of each pair below it.
+
+    The options are those of `joint`. By default every parameter is shown, up to 12.
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def normal(y):
+    ...     mu = numpyro.sample("mu", jb.dist.Flat())
+    ...     sigma = numpyro.sample("sigma", jb.dist.ScalePrior())
+    ...     numpyro.sample("y", dist.Normal(mu, sigma), obs=y)
+    >>> len(jb.plot.corner(jb.fit(normal, {"y": [4.1, 5.3, 6.2, 4.8, 5.9]})).axes)
+    3
+    """
+    shown = panels.chosen(names, panels.posterior(post, "corner").names, MOST_IN_CORNER)
+    levels, draws, n = _levels(probs), _draws(post, shown), len(shown)
+    side = max(4.5, 1.7 * n + 1)
+    figure = plt.figure(figsize=(side, side), layout="constrained" if n <= 4 else None)
+    cells = figure.add_gridspec(n, n, **({} if n <= 4 else {"wspace": 0.1, "hspace": 0.1}))
+    diagonal: list[Axes] = []
+    for row, name in enumerate(shown):
+        own = figure.add_subplot(cells[row, row])
+        draw_marginal(own, post[name], levels[0], "", color)
+        own.set(yticks=[], ylabel="")
+        own.spines[["left", "top", "right"]].set_visible(False)
+        diagonal.append(own)
+        for column in range(row + 1):
+            ax = own
+            if column < row:
+                ax = figure.add_subplot(cells[row, column])
+                pair = [shown[column], name]
+                handles = _draw_pair(ax, post, pair, draws[[column, row]], levels, color)
+                ax.set(xlim=diagonal[column].get_xlim(), ylim=own.get_xlim())
+                ax.yaxis.set_major_locator(MaxNLocator(4, integer=post[name].discrete))
+            ax.xaxis.set_major_locator(MaxNLocator(3, integer=post[shown[column]].discrete))
+            ax.label_outer()
+    if n > 1:
+        figure.legend(handles=handles, loc="upper right", frameon=False)
+    return figure
+
+
+def _levels(probs: Any) -> list[float]:
+    """The masses, largest first."""
+    levels = sorted({checks.probability(prob) for prob in np.ravel(probs).tolist()}, reverse=True)
+    if not levels or levels[0] == 1 or levels[-1] == 0:
+        raise JaxBayesError(
+            f"probs must be numbers between 0 and 1, such as (0.5, 0.9), not {probs}."
+        )
+    return levels
+
+
+def _draws(post: Posterior, names: Sequence[str]) -> np.ndarray:
+    for name in names:
+        post[name]  # an unknown or observed name is refused here
+    points = post._grid.draw(DRAWS, np.random.default_rng(0))
+    return np.array([post._target.scalar(name)(points) for name in names])
+
+
+def _edges(values: np.ndarray, cells: int, reach: float, discrete: bool) -> np.ndarray:
+    """Cell edges around all but ``reach`` of each tail, half of them spaced by mass."""
+    low, high = np.quantile(values, [reach, 1 - reach])
+    if discrete:
+        atoms = np.unique(values[(values >= low) & (values <= high)])
+        step = np.diff(atoms).min() if len(atoms) > 1 else 1.0
+        step *= np.ceil((atoms[-1] - atoms[0] + step) / step / CELLS)
+        return np.arange(atoms[0] - min(step, 1) / 2, atoms[-1] + step, step)
+    pad = 0.1 * (high - low) or 0.5
+    # Where the draws end abruptly, so do the cells, and smoothing then does not blur the edge.
+    ends = np.array([max(low - pad, values.min()), min(high + pad, values.max())])
+    ends += 1e-3 * pad * np.array([-1, 1])
+    marks = np.unique(np.r_[ends, np.quantile(values, np.linspace(reach, 1 - reach, 200))])
+    density = 1 / np.diff(marks)
+    ladder = np.r_[0, np.cumsum(np.sqrt(gaussian_filter(density, 2)) / density)]
+    return np.interp(np.linspace(0, ladder[-1], cells + 1), ladder, marks)
+
+
+@quietly
+def _draw_pair(
+    ax: Axes, post: Posterior, names: list[str], draws: np.ndarray, probs: list[float], color: Any
+) -> list[Patch]:
+    target, (x, y) = post._target, draws
+    discrete = [target.sites[target.locate(name)[0]].discrete for name in names]
+    exact = set(names) == set(post.names) and len(target.axes) == 2 and not any(discrete)
+    clipped = draws.clip(*np.quantile(draws, [0.01, 0.99], axis=1, keepdims=True))
+    (xx, xy), (_, yy) = np.cov(clipped)
+    slope = xy / xx if xy**2 > STRONG**2 * xx * yy and not any(discrete) else 0.0
+    rest, reach = y - slope * x, (1 - probs[0]) / (50 if exact else 20)
+    cells = EXACT_CELLS if exact else CELLS
+    across, up = (_edges(v, cells, reach, whole) for v, whole in zip((x, rest), discrete))
+    mass = np.histogram2d(x, rest, [across, up])[0] / len(x)
+    mesh = np.meshgrid(*((e[1:] + e[:-1]) / 2 for e in (across, up)), indexing="ij")
+    mesh = [mesh[0], mesh[1] + slope * mesh[0]]
+    area = np.outer(np.diff(across), np.diff(up))
+    if exact:
+        points = np.array([mesh[names.index(name)] for name in post.names])
+        logs = target.in_model_units().log_density(points)
+        density = np.exp(logs - logs.max())
+    else:
+        density = gaussian_filter(mass / area, [SMOOTHING * (not whole) for whole in discrete])
+    order = np.argsort(-density, axis=None)
+    last = np.searchsorted(np.cumsum(mass.flat[order])[:-1], probs)
+    # A flat top has one contour for every mass, which is drawn once.
+    heights = density.flat[order[last]] * (1 - 1e-6 * np.arange(len(probs), 0, -1))
+    heights = np.maximum(heights, 1e-12 * density.max() * np.arange(1, len(probs) + 1))
+    shades = [to_rgba(color, alpha) for alpha in np.linspace(0, 0.85, len(probs) + 1)[1:]]
+    if any(discrete):
+        rank = np.ma.masked_less(np.searchsorted(heights, density) - 1, 0)
+        ax.pcolormesh(
+            across, up, rank.T, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(probs) - 0.5
+        )
+    else:
+        ax.contourf(*mesh, density, [*heights, 2 * density.max()], colors=shades)
+    for values, set_limits, axis, whole in zip(
+        mesh, (ax.set_xlim, ax.set_ylim), (ax.xaxis, ax.yaxis), discrete
+    ):
+        low, high = values[density > heights[0]].min(), values[density > heights[0]].max()
+        pad = max(0.15 * (high - low), 0.8 * whole) or 0.5
+        set_limits(low - pad, high + pad)
+        axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole))
+    panels.label(ax, *names)
+    return [Patch(facecolor=c, label=panels.percent(p)) for c, p in zip(shades, probs)][::-1]

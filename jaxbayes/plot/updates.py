@@ -1,0 +1,219 @@
+"""What the data did to a belief: prior, likelihood and posterior, or a run of posteriors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+
+from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid.laws import quietly
+from jaxbayes.kernel import graph
+from jaxbayes.kernel.build import make
+from jaxbayes.model.target import Target
+from jaxbayes.plot import outline as shapes
+from jaxbayes.plot import panels
+from jaxbayes.plot.outline import Outline
+from jaxbayes.posterior import Posterior
+from jaxbayes.queries.solved import solved
+
+POINTS = 801
+WIDER = 2.0
+"""The range reaches for the prior by up to this many widths of the posterior."""
+MOST_LABELLED = 8
+ROUGHLY = 1e-2
+"""The tolerance of a fit that is made only to be drawn."""
+
+Heights = Callable[[np.ndarray], np.ndarray]
+
+
+def updating(
+    result: Posterior | Sequence[Posterior],
+    *names: str,
+    since: Posterior | None = None,
+    ax: Axes | None = None,
+) -> Any:
+    """Draw the prior, the likelihood and the posterior of a scalar, or its run of posteriors.
+
+    The likelihood is averaged over the prior of the other parameters, and scaled to unit area. An
+    improper prior is drawn at an arbitrary height, or left out if it has no marginal.
+
+    Parameters
+    ----------
+    result : Posterior, or a sequence of them in the order of their updates
+    *names : str
+        By default, every parameter.
+    since : Posterior, optional
+        An earlier posterior to draw as the prior. The likelihood is then that of the later rows.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    Axes, or a Figure if there are several panels
+
+    Examples
+    --------
+    >>> import jaxbayes as jb, numpyro, numpyro.distributions as dist
+    >>> def coin(heads):
+    ...     p = numpyro.sample("p", dist.Beta(5, 5))
+    ...     numpyro.sample("heads", dist.Binomial(6, p), obs=heads)
+    >>> [line.get_label() for line in jb.plot.updating(jb.fit(coin, {"heads": 4})).lines]
+    ['prior', 'likelihood', 'posterior']
+    """
+    run = list(result) if isinstance(result, Sequence) and len(result) else [result]
+    posts = [panels.posterior(each, "updating") for each in run]
+    since = None if since is None else panels.posterior(since, "updating")
+    shown = panels.chosen(names, posts[-1].names)
+    found = [(name, [shapes.outline(post[name]) for post in posts]) for name in shown]
+
+    def draw(item: tuple[str, list[Outline]], ax: Axes) -> None:
+        name, outlines = item
+        if len(posts) == 1:
+            _draw_step(ax, posts[0], name, outlines[0], since)
+        else:
+            _draw_run(ax, posts, outlines)
+        panels.label(ax, name, shapes.axis_name(outlines[-1]))
+        panels.legend(ax)
+
+    return panels.each_panel(found, ax, draw)
+
+
+def _hull(*windows: Any) -> tuple[float, float]:
+    return float(np.min(windows)), float(np.max(windows))
+
+
+def _towards(window: tuple[float, float], other: Any) -> tuple[float, float]:
+    """A window, widened to take in as much of another as still leaves the first readable."""
+    reach = WIDER * max(np.ptp(window), 1e-300)
+    return _hull(window, np.clip(other, window[0] - reach, window[1] + reach))
+
+
+def _draw_run(ax: Axes, posts: list[Posterior], outlines: list[Outline]) -> None:
+    colors = colormaps["viridis"](np.linspace(0.9, 0, len(posts)))
+    labelled = np.linspace(0, len(posts) - 1, MOST_LABELLED).round()
+    for step, (post, shape) in enumerate(zip(posts, outlines)):
+        rows = sum(map(len, post._target.rows.values()))
+        label = f"after {rows:,} row{'s' * (rows > 1)}" if rows else "prior"
+        shapes.trace(ax, shape, color=colors[step], label=label if step in labelled else None)
+    peaks = [shape.x[shape.height.argmax()] for shape in outlines[1:]]
+    window = _towards(
+        _hull(outlines[-1].window, _hull(peaks)), _hull(*(s.window for s in outlines))
+    )
+    shapes.frame(ax, outlines, window, None)
+
+
+@quietly
+def _draw_step(
+    ax: Axes, post: Posterior, name: str, after: Outline, since: Posterior | None
+) -> None:
+    target = post._target
+    site = target.locate(name)[0]
+    prior, prior_window, proper = (None, after.window, True) if since else _own_prior(target, name)
+    if prior is None and (before := _outline(since or target.tempered(likelihood=0), name)):
+        prior, prior_window = before.at, before.window
+    flattened = None
+    if since is None and name == site and name in target.names and target.rows:
+        flattened = _outline(
+            target._changed({}, ignored=target.plan.options.ignored | {site}), name
+        )
+    window = _hull(after.window, (flattened or after).window)
+    window = _towards(window, prior_window) if prior is not None and proper else window
+
+    if after.discrete:
+        for axis in (axis for axis in target.axes if axis.name == name):
+            window = max(window[0], axis.low), min(window[1], axis.high)
+        x = np.union1d(after.x, np.linspace(*window, POINTS).round() if after.whole else [])
+        x = x[(x >= window[0]) & (x <= window[1])]
+    else:
+        window = window[0] - 0.1 * np.ptp(window), window[1] + 0.1 * np.ptp(window)
+        x = np.union1d(np.linspace(*window, POINTS), np.r_[after.x, (flattened or after).x])
+        x = x[(x >= window[0]) & (x <= window[1])]
+    curves = {}
+    if prior is not None:
+        height = prior(x)
+        typical = np.median(height[height > 0]) if height.any() else 1.0
+        curves["prior" if proper else "prior (improper)"] = (
+            height if proper else height / typical * after.top / 8
+        )
+    if target.names == (name,) and target.rows:
+        curves["likelihood"] = _likelihood(target, since, x)
+    elif flattened is not None:
+        curves["likelihood"] = flattened.at(x)
+    elif prior is not None and target.rows:
+        curves["likelihood"] = np.where(
+            after.at(x) > 1e-4 * after.top, after.at(x) / prior(x), np.nan
+        )
+
+    drawn = []
+    for label, height in curves.items():
+        height = np.where(np.isfinite(height), height, np.nan)
+        style: dict[str, Any] = {"color": "0.45", "linestyle": "--"}
+        if label == "likelihood":
+            height = height / np.nansum(height if after.discrete else height * np.gradient(x))
+            style = {
+                "color": "C1",
+                "linestyle": "-.",
+                "zorder": 3,
+                "fillstyle": "none",
+                "markersize": 7,
+            }
+        top = min(np.nanmax(np.r_[height, 0]), 1.5 * after.top)
+        drawn.append(Outline(x, height, after.discrete, window, top))
+        shapes.trace(ax, drawn[-1], label=label, **style)
+    shapes.trace(ax, after, color="C0", label="posterior")
+    ax.fill_between(after.x, after.height * (not after.bars), color="C0", alpha=0.2, linewidth=0)
+    shapes.frame(ax, [*drawn, after], window, None)
+
+
+def _outline(source: Posterior | Target, name: str) -> Outline | None:
+    """The marginal under a changed target, if that has one."""
+    try:
+        if isinstance(source, Target):
+            source = Posterior(solved(source.in_model_units(False), ROUGHLY))
+        return shapes.outline(source[name])
+    except JaxBayesError:
+        return None
+
+
+def _own_prior(target: Target, name: str) -> tuple[Heights | None, Any, bool]:
+    """A prior that is its own marginal, with its rough range and whether it is proper."""
+    site, element = target.locate(name)
+    terms = [term for term in target.plan.terms if not term.likelihood]
+    term = next((term for term in terms if term.name == site), None)
+    free = target.in_model_units(False)
+    axes = [i for i, axis in enumerate(free.axes) if axis.name == name and axis.scalar is not None]
+    if (
+        term is None
+        or not axes
+        or term.log_prob.shape != term.value.shape
+        or graph.leaves([term.log_prob, term.support], "latent") - {site}
+        or any(
+            t.kind == "factor"
+            and site in graph.leaves([t.log_prob, *t.conditions.values()], "latent")
+            for t in terms
+        )
+    ):
+        return None, None, True
+    plain = target.in_model_units()
+    density = make("select", term.support, make("exp", term.log_prob), 0.0)
+    evaluate = plain._function(plain.plan.layout.at_point(density))
+    centre, width = free.prior_box()
+    values = free.values(centre + 3.5 * width * np.array([-1, 0, 1]))
+
+    def heights(x: np.ndarray) -> np.ndarray:
+        points = np.repeat(values[:, 1:2], len(x), axis=1)
+        points[axes[0]] = x
+        return evaluate(points).reshape(-1, len(x))[element or 0]
+
+    return heights, values[axes[0], ::2], target.plan.reading.latents[site].proper
+
+
+def _likelihood(target: Target, since: Posterior | None, x: np.ndarray) -> np.ndarray:
+    """That of the only parameter, which may reach beyond the support of its prior."""
+    earlier = since._target.rows if since else {}
+    new = [np.arange(len(rows)) >= len(earlier.get(name, ())) for name, rows in target.rows.items()]
+    rows = target.in_model_units().row_log_likelihood
+    parts = np.array_split(x, max(1, len(x) * rows.shape[0] // 2**22))
+    logs = np.concatenate([rows(part[None])[np.concatenate(new)].sum(axis=0) for part in parts])
+    return np.exp(logs - np.nanmax(logs))
