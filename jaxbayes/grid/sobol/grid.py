@@ -20,11 +20,11 @@ from jaxbayes.grid.rule import Estimate, Law
 from jaxbayes.grid.search import Found, search
 from jaxbayes.grid.sobol.adapt import RATE, adapt
 from jaxbayes.grid.sobol.curve import Curve, CurveLaw, quantiles
-from jaxbayes.grid.sobol.explore import scout
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
 from jaxbayes.grid.sobol.sample import Sample
+from jaxbayes.grid.sobol.start import start
 from jaxbayes.grid.sobol.survey import Survey
 from jaxbayes.grid.sobol.tally import CONFIDENCE, Goal, Tally
 from jaxbayes.grid.sobol.threads import serially
@@ -33,6 +33,8 @@ from jaxbayes.grid.views import Counted, Restricted, member
 
 BUDGET, QUESTION_BUDGET = 2e10, 4e9
 """Nanoseconds of estimated work for a fit, and for a later question."""
+ALWAYS_AFFORDED = 3e5
+"""The evaluations that a fit may make however dear they are, as with a million rows."""
 LISTED = 2**21
 """The most nodes that are ever held at once."""
 RARE = 1e-2
@@ -60,24 +62,12 @@ def place(
 def _lay(batch: Counted, problem: int, peaks: Peaks, aim: float, patience: float) -> "SobolGrid":
     density = member(batch, problem)
     goal = Goal(density.values, second=True, evidence=True)
-    tally, survey = adapt(density, _start(density, peaks), goal, aim, BUDGET * patience)
+    budget = patience * max(BUDGET, ALWAYS_AFFORDED * density.cost)
+    tally, survey = adapt(density, start(density, peaks), goal, aim, budget)
     error = tally.error + float(np.median(noise_at(density, survey.peaks())))
     tally.nodes.density = survey.density = member(batch.base, problem)  # no longer counted
     results = tally.log_evidence, tally.mean, tally.scale, error, int(batch.spent[problem])
     return SobolGrid(tally.nodes, tally.sizes, survey, *results, aim, patience)
-
-
-def _start(density: Density, peaks: Peaks) -> Mixture:
-    """The first mixture. A highest peak that is not smooth may be a neck, which holds no mass."""
-    if not peaks.smooth[0]:
-        part, log_evidence = scout(density)
-        point, frame = part.outline()
-        if log_evidence > np.nan_to_num(peaks.log_mass()[0]) + 2 * len(point) + 5:
-            height = np.array([log_evidence - np.linalg.slogdet(frame)[1]])
-            found = Peaks(peaks.which[:1], point[None], frame[None], height, np.zeros(1, bool))
-            return Mixture.on_peaks(density, join([found, peaks.take(peaks.smooth)]))
-        tails.check_ridge(density, peaks.take(slice(1)))
-    return Mixture.on_peaks(density, peaks)
 
 
 @dataclass(frozen=True)
@@ -250,13 +240,13 @@ class SobolGrid:
         points, logs = self.rule.listed(self.rule.at_most(self.sizes, SORTED))
         inside = event(points) > 0
         if rough.error < 0.3 * rough.mean[0] and inside.sum() > 20 * len(points):
-            start = self.rule.mixture.refitted(points[:, inside], logs[inside], 0)
+            first = self.rule.mixture.refitted(points[:, inside], logs[inside], 0)
         else:
             peaks = self._peaks_within(density)
             if peaks.height[0] < FLOOR:
                 return Estimate(rough.mean[0], np.float64(rough.error))
-            start = Mixture.on_peaks(density, peaks)
-        tally = adapt(density, start, Goal(nothing, evidence=True), aim, self._budget)[0]
+            first = Mixture.on_peaks(density, peaks)
+        tally = adapt(density, first, Goal(nothing, evidence=True), aim, self._budget)[0]
         mass = np.exp(tally.log_evidence - self.log_evidence)
         return Estimate(mass, mass * np.hypot(tally.error, self.error))
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxbayes.density import Density
 from jaxbayes.grid.peaks import Peaks
-from jaxbayes.grid.search import _heaviest as heaviest
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE
 from jaxbayes.grid.sobol.sample import effective, log_sum, temper, thin
 from jaxbayes.grid.sobol.transport import Transport
@@ -19,9 +18,6 @@ from jaxbayes.grid.sobol.transport import Transport
 GUARD_SHARES = np.array([0.03, 0.004])
 """Of a widened copy of the whole posterior, and of the prior."""
 GUARD_WIDTH, GUARD_FREEDOM, PEAK_FREEDOM = 1.5, 3.0, 7.0
-MOST_PARTS = 128
-FAINT = 16.0
-"""Nats of mass below the heaviest peak at which another gets no part of its own."""
 NEGLIGIBLE_SHARE = 1e-6
 """Of the mass, with its leverage on the moments counted in, below which a part is dropped."""
 DISOWNED = 5.0
@@ -48,15 +44,14 @@ class Mixture:
 
     @staticmethod
     def on_peaks(density: Density, peaks: Peaks) -> "Mixture":
-        peaks = heaviest(peaks, FAINT)
         mass = np.nan_to_num(peaks.log_mass(), nan=-np.inf)
-        best = np.argsort(-mass, kind="stable")[:MOST_PARTS]
+        best = np.argsort(-mass, kind="stable")
         parts = [
             Transport.around(density.axes, peaks.point[k], peaks.frame[k], PEAK_FREEDOM)
             for k in best
         ]
         # Laplace's estimates are too rough to starve any peak on their word.
-        shares = np.exp((mass[best] - mass[best[0]]) / 4) + 0.01
+        shares = np.exp((mass[best] - mass[best[0]]) / 2) + 0.02 / len(best) ** 0.5
         return Mixture.of(parts, shares, parts[0], on_prior(density))
 
     @property
