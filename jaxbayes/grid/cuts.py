@@ -20,6 +20,9 @@ HOPELESS = 2000.0
 """Nats below the summit at which a line only has to point the way."""
 
 
+_REFLECTED = np.pad(np.arange(NODES), 3, mode="reflect")
+
+
 def divisible(axis: Axis, panels: Panels) -> np.ndarray:
     width = panels.high - panels.low
     if axis.kind == "integer":
@@ -91,18 +94,42 @@ def around_peak(
     return cuts, centre, np.where(usable, 2 * width, right - left)
 
 
-def around_roughness(u: np.ndarray, integrand: np.ndarray) -> np.ndarray:
-    """Cuts (p, 3) on both sides of a kink or a jump, or in the middle if the error is spread out."""
-    rough = np.abs(np.diff(np.pad(integrand, [(0, 0), (3, 3)], mode="reflect"), n=6, axis=1))
+def around_roughness(u: np.ndarray, integrand: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    """Cuts (p, 3) on a kink, on both sides of a jump, or in the middle if the error is spread out.
+
+    ``shape`` is the form of the density that is likeliest to be a polynomial on each side of a kink.
+    """
+    rough = np.abs(np.diff(integrand[:, _REFLECTED], n=6, axis=1))
     rows, node = np.arange(len(u)), rough.argmax(axis=1)
     elsewhere = np.where(np.abs(np.arange(NODES) - node[:, None]) > 3, rough, 0).max(axis=1)
     local = elsewhere < 0.03 * rough[rows, node]
     padded = np.pad(u[:, 1:-1], [(0, 0), (2, 2)], constant_values=np.nan)
-    left, right = padded[rows, node], padded[rows, node + 2]
-    cuts = np.full((len(u), 3), np.nan)
-    cuts[:, 0] = np.where(local, left, u[:, NODES // 2])
-    cuts[:, 1] = np.where(local, right, np.nan)
-    return cuts
+    kink = np.fmin(_kink(u, shape, node - 1), _kink(u, shape, node))
+    found = ~np.isnan(kink)
+    left = np.where(found, kink, np.where(local, padded[rows, node], np.nan))
+    right = np.where(local & ~found, padded[rows, node + 2], np.nan)
+    halve = ~local & ~(found & (np.abs(node - NODES // 2) < 4))
+    return np.stack([left, right, np.where(halve, u[:, NODES // 2], np.nan)], axis=1)
+
+
+def _kink(u: np.ndarray, shape: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """Where the parabolas from the left and from the right meet between two nodes, or else NaN."""
+    rows, six = np.arange(len(u))[:, None], gap.clip(2, NODES - 4)[:, None] + np.arange(-2, 4)
+    x, f = u[rows, six].T, shape[rows, six].T
+    slope = np.diff(f, axis=0) / np.diff(x, axis=0)
+    bend = np.diff(slope, axis=0) / (x[2:] - x[:-2])
+
+    def apart(at: np.ndarray) -> np.ndarray:
+        left = f[2] + (at - x[2]) * (slope[1] + (at - x[1]) * bend[0])
+        return left - f[3] - (at - x[3]) * (slope[3] + (at - x[4]) * bend[3])
+
+    before, after = apart(x[2]), apart(x[3])
+    at = x[2]
+    for _ in range(4):
+        at = at - apart(at) * (x[3] - x[2]) / (after - before)
+    # A smooth curve also has parabolas that meet, but at a glancing angle.
+    sharp = np.abs(after - before) > 2 * np.abs(bend[0] - bend[3]) * (x[3] - x[2]) ** 2
+    return np.where(sharp & (six[:, 2] == gap) & (at >= x[2]) & (at <= x[3]), at, np.nan)
 
 
 def edge_brackets(u: np.ndarray, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -155,7 +182,7 @@ def continuation(axis: Axis, panels: Panels) -> Panels:
         t = np.arcsinh((end - centre) / scale) * way
         centre = np.where(t < 1, end - way * scale, centre)
         t = np.maximum(t, 1.0)
-        stride = np.minimum(np.maximum(0.7 * t, 1.5), 2.0 if axis.kind == "log" else 100.0)
+        stride = np.minimum(np.where(t < 4, 1.8, 2 * t), 2.0 if axis.kind == "log" else 110.0)
         far = centre + way * scale * np.sinh(t + stride)
     far = np.clip(far, low, high)
     side = panels.side * np.where(up, far <= axis.high, far > axis.low)

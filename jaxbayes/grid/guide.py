@@ -11,7 +11,7 @@ from jaxbayes.density import Axis, Density
 from jaxbayes.grid.climb import newton
 from jaxbayes.grid.lines import ragged
 from jaxbayes.grid.panels import ABOVE, BELOW, NODES, Panels, split
-from jaxbayes.grid.peaks import Peaks, bounds, spread, triangular
+from jaxbayes.grid.peaks import Peaks, bounds, join, spread, triangular
 from jaxbayes.grid.search import Found
 from jaxbayes.grid.views import Sections
 
@@ -22,7 +22,7 @@ SLIGHT = 10.0
 """One panel serves a peak with this many nats less mass than the heaviest on any line so far."""
 ENUMERATED = 600
 """An integer axis with no more values than this is summed in full."""
-POLISHING_STEPS = 8
+POLISHING_STEPS, REMEMBERED = 8, 128
 NEARBY = 12.0
 """How many sds a peak may lie from a line and still guide it."""
 
@@ -42,6 +42,7 @@ class Guide:
         low, high = found.reach[0][:, order]
         self.reach = np.array([np.vstack([low, passed]).min(0), np.vstack([high, passed]).max(0)])
         self.heaviest = np.full(len(order), -np.inf)
+        self.memory: dict[int, tuple[np.ndarray, Peaks]] = {}
         self.climbs = [
             level > 0 and all(axis.kind != "integer" for axis in self.axes[level:])
             for level in range(len(order))
@@ -118,12 +119,29 @@ class Guide:
         peaks = newton(sections, guesses._replace(which=np.arange(sections.count)), POLISHING_STEPS)
         good = peaks.take(peaks.smooth)
         guesses.point[good.which], guesses.frame[good.which] = good.point, good.frame
+        self._borrow(sections.fixed, guesses, good.which, peaks.which[peaks.height == -np.inf])
         if sections.count >= 3 * NODES and len(good.which) < sections.count / 5:
             self.climbs[len(outer)] = False
         mass = np.full(sections.count, np.nan)
         mass[good.which] = good.log_mass()
         self.heaviest[len(outer)] = np.fmax.reduce(mass, initial=self.heaviest[len(outer)])
         return mass < self.heaviest[len(outer)] - SLIGHT
+
+    def _borrow(
+        self, fixed: np.ndarray, guesses: Peaks, good: np.ndarray, blank: np.ndarray
+    ) -> None:
+        """Where a guess shows nothing at all, as when a density underflows, copy the nearest line."""
+        level, some = len(fixed), good[:: 1 + len(good) // REMEMBERED]
+        places, known = fixed.T[some], guesses.take(some)
+        if level in self.memory:
+            places = np.concatenate([places, self.memory[level][0]])[: 4 * REMEMBERED]
+            known = join([known, self.memory[level][1]]).take(slice(len(places)))
+        self.memory[level] = places, known
+        unit = spread(self.lower)[0, :level]
+        for start in range(0, len(blank) if len(places) else 0, REMEMBERED):
+            rows = blank[start : start + REMEMBERED]
+            nearest = np.abs((fixed.T[rows, None] - places) / unit).max(axis=2).argmin(axis=1)
+            guesses.point[rows], guesses.frame[rows] = known.point[nearest], known.frame[nearest]
 
 
 def _between_marks(

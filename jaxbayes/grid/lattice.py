@@ -138,7 +138,7 @@ def _evaluate(density: Density, lattice: Lattice, points: np.ndarray, prune: boo
         below, above = np.arange(n) // 2, np.minimum(np.arange(1, n + 1) // 2, (n - 1) // 2)
         logs = np.minimum(logs.take(below, axis), logs.take(above, axis))
         near = np.maximum(near.take(below, axis), near.take(above, axis))
-    wanted = near > coarse.max() - 24
+    wanted = near > coarse.max() - 21
     wanted[even] = False
     logs[wanted] = density.log_density(cube[:, wanted][:, None], lattice.which)[0]
     return logs.reshape(1, -1) + volume

@@ -64,7 +64,8 @@ class Builder:
         self.guide = Guide(self.density, found, order)
         self.breaks = [np.unique(density.breaks(each)) for each in order]
         self.summit = float(found.peaks.height[0])
-        self.evaluations = 0
+        self.heaviest = np.full(len(order), -np.inf)
+        self.evaluations, self.finished = 0, True
 
     def _spend(self, evaluations: int) -> None:
         self.evaluations += evaluations
@@ -151,7 +152,13 @@ class Builder:
             if step is None:
                 break
             removed, closed, panels = step
-            new = self._evaluate(lines.outer, panels, demand)
+            try:
+                new = self._evaluate(lines.outer, panels, demand)
+            except OutOfBudget:
+                if len(lines.outer):
+                    raise
+                self.finished = False
+                break  # the outermost line is whole as it stands, and its errors say how rough
             if len(closed):
                 side, beyond = lines.panels.side.copy(), lines.beyond.copy()
                 side[closed] = beyond[:, closed] = 0
@@ -220,7 +227,11 @@ class Builder:
             alive = alive | (open_ & (end > FLOOR))
         sizes = np.add.reduceat(np.abs(lines.shares(lines.sums)), lines.starts[:-1], axis=1)
         tails = lines.shares(lines.beyond) > SETTLED / 100 * sizes[:, panels.line]
-        return rough, rising | (hopeful & alive & tails.any(axis=0))
+        # Whether a moment exists shows on the heavy lines. The light ones need only their mass.
+        level = len(lines.outer)
+        self.heaviest[level] = max(self.heaviest[level], lines.log_mass.max())
+        heavy = (lines.log_mass > self.heaviest[level] - 10)[panels.line]
+        return rough, rising | (hopeful & alive & (tails[0] | (heavy & tails.any(axis=0))))
 
     def _pieces(
         self, lines: Lines, panels: Panels, index: np.ndarray, column: np.ndarray, crest: np.ndarray
@@ -238,7 +249,11 @@ class Builder:
             if len(rows):
                 every = self.columns(points_of(self.order, outer[:, rows], u[rows]))
                 columns[rows] = every[column[rows], np.arange(len(rows))]
-        where = cuts.around_roughness(u, columns * _relative(logs, slope)[1])
+        # Slices of a polytope have polynomial volumes, and most densities have simple logs.
+        shape = np.exp(logs - logs.max(axis=1, keepdims=True)) if lines.inner else logs
+        where = cuts.around_roughness(u, columns * _relative(logs, slope)[1], shape)
+        if axis.kind == "integer":  # what is rough here tends to be rough at every scale
+            where = panels.low[:, None] + slope[:, :3] * [0.25, 0.5, 0.75]
 
         centre, scale = panels.centre.copy(), panels.scale.copy()
         rows = np.flatnonzero(crest >= 0)
@@ -277,7 +292,7 @@ def _ends(m: int) -> list[tuple[int, int, int]]:
 
 def _relative(logs: np.ndarray, slope: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The log of each panel's unit, and the integrand in that unit."""
-    top, widest = np.maximum(logs.max(axis=1), -1e300), slope.max(axis=1)
+    top, widest = np.maximum(logs.max(axis=1), -1e300), slope.max(axis=1) + 1e-300
     weights = np.exp(logs - top[:, None])
     weights *= slope / widest[:, None]
     return top + np.log(widest), weights

@@ -132,7 +132,8 @@ def integrate(
     """
     matrix = rule(axis, panels)
     if matrix.ndim == 2:
-        result = (matrix.T @ integrand.reshape(-1, NODES).T).reshape(-1, *integrand.shape[:2])
+        # One small product a column: BLAS would share a large one among threads, at a loss.
+        result = (matrix.T @ integrand.swapaxes(1, 2)).swapaxes(0, 1)
     else:
         result = np.einsum("cpm,pmr->rcp", integrand, matrix)
     sizes = np.abs(result[1:])
@@ -157,6 +158,11 @@ def split(axis: Axis, panels: Panels, cuts: np.ndarray) -> Panels:
         last = np.floor((high - low - 1) / NODES)
         cuts = low + NODES * np.clip(np.rint((cuts - low) / NODES), 1, last)
     ends = np.sort(np.concatenate([low, np.fmin(np.fmax(cuts, low), high), high], axis=1), axis=1)
+    # A splinter of a few floats has no room for nodes, so its cut moves onto a neighbour.
+    for k in range(1, ends.shape[1] - 1):
+        least = 32 * EPS * np.abs(ends[:, k])
+        ends[:, k] = np.where(ends[:, k] - ends[:, k - 1] < least, ends[:, k - 1], ends[:, k])
+        ends[:, k] = np.where(high[:, 0] - ends[:, k] < least, high[:, 0], ends[:, k])
     row, piece = np.nonzero(ends[:, 1:] > ends[:, :-1])
     old = panels.take(row)
     left, right = ends[row, piece], ends[row, piece + 1]

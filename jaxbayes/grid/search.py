@@ -30,7 +30,7 @@ SEARCH_COST = 3e4
 """Nanoseconds an evaluation, above which the search uses a subset of the rows."""
 NEGLIGIBLE = 24.0
 """Nats of mass below the heaviest peak at which another is dropped."""
-MOST_PEAKS = 200
+MOST_PEAKS, MOST_SPOTS = 200, 32
 THOROUGH_ROUNDS = 5
 
 
@@ -181,6 +181,16 @@ def _mirrors(d: int) -> np.ndarray:
     return np.array(maps)
 
 
+def _known_spots(density: Density) -> np.ndarray:
+    """Coordinates (d, n) where a narrow peak is likeliest: zero, and those that the model names."""
+    spots = np.zeros((len(density.axes), 1 + MOST_SPOTS * (density.count == 1)))
+    for axis in range(len(spots) if density.count == 1 else 0):
+        breaks = np.unique(density.breaks(axis))
+        breaks = np.concatenate([breaks, (breaks[1:] + breaks[:-1]) / 2])[:MOST_SPOTS]
+        spots[axis, : len(breaks)] = breaks
+    return spots
+
+
 def _look_around(
     density: Density, peaks: Peaks, effort: Effort
 ) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray, np.ndarray]:
@@ -189,7 +199,8 @@ def _look_around(
     own, prior = _line_pattern(effort.line)
     centre, width = (each[:, peaks.which].T[:, :, None] for each in density.prior_box())
     sd = spread(peaks.frame)[:, :, None]
-    spots = [peaks.point[:, :, None] + sd * own, centre + width * prior, 0 * sd, centre]
+    known = _known_spots(density)
+    spots = [peaks.point[:, :, None] + sd * own, centre + width * prior, centre, known + 0 * sd]
     along = np.concatenate(spots, axis=2)
     along.sort(axis=2, kind="stable")
     n = along.shape[2]
@@ -206,7 +217,8 @@ def _look_around(
     rise = np.diff(lines, axis=2)
     rising = (rise > 1e-12 * np.abs(lines[:, :, 1:])) & (lines[:, :, 1:] > FLOOR)
     repeated = np.diff(along, axis=2) <= 1e-9 * sd  # as when a prior is centred on zero
-    rising[:, :, 1:] |= repeated[:, :, 1:] & rising[:, :, :-1]
+    latest = np.maximum.accumulate(np.where(repeated, 0, np.arange(n - 1)), axis=2)
+    rising = np.take_along_axis(rising, latest, axis=2)
     candidate = np.zeros(values.shape, bool)
     candidate[:, : d * n].reshape(p, d, n)[:, :, 1:-1] = rising[:, :, :-1] & ~rising[:, :, 1:]
     candidate[:, d * n :] = values[:, d * n :] > peaks.height[:, None] - NEGLIGIBLE

@@ -69,9 +69,12 @@ def aligned(density: Density, base: Lattice, family: Family, aim: float) -> Iter
     else:
         turn = np.linalg.qr(slope[:, :, None], mode="complete")[0]
         extent = np.full(d, base.shape.step * max(-min(base.shape.first), *base.shape.last))
-        shape = Shape.covering(base.shape.step, -extent, extent)
+        # Mass alone needs fewer nodes than the moments did, which is worth a try where they are dear.
+        shape = Shape.covering(
+            base.shape.step * (1.25 if density.cost > 1e4 else 1), -extent, extent
+        )
         start = unlaid(base.which, base.centre, base.frame @ turn, shape)
-    return lay(density, start, lambda points, rows: nothing(points), aim, prune=False)
+    return lay(density, start, lambda points, rows: nothing(points), aim)
 
 
 def _lines(lattice: Lattice) -> np.ndarray:

@@ -56,7 +56,10 @@ def check_proper(
 
 
 def check_ridge(density: Density, peak: Peaks) -> None:
-    """Raise if the search followed a ridge to the limit of rounding, and it is still level there."""
+    """Raise if the search climbed into a wall, or along a ridge that is level as far as floats go."""
+    beyond = np.flatnonzero(np.abs(peak.point[0]) > walls(density.axes))
+    if len(beyond):
+        raise improper(density.axes, list(zip(beyond, np.sign(peak.point[0, beyond]))))
     widths = spread(peak.frame[0])
     thinness = np.linalg.norm(whiten(peak.frame, np.diag(widths)[None])[0], axis=0)
     along = np.flatnonzero(thinness > THIN)
@@ -131,6 +134,15 @@ def poles(density: Density, peaks: Peaks, function: Function) -> tuple[np.ndarra
     sizes = np.abs(function(along(np.arange(len(ways)), t)))
     middle = sizes[:, :, 1:-1]
     crest = (middle > sizes[:, :, :-2] * (1 + 1e-9)) & (middle >= sizes[:, :, 2:])
+    # Two nodes away, a smooth maximum has fallen four times as far as at one. A pole has not.
+    near, far = (
+        2 * sizes[..., 2:-2] - sizes[..., 2 - k : -2 - k] - sizes[..., 2 + k :][..., :156]
+        for k in (1, 2)
+    )
+    crest[:, :, 1:-1] &= ~(far > 3 * near)
+    if crest.any():
+        logs = density.log_density(along(np.arange(len(ways)), t))
+        crest &= np.maximum(logs[:, :-2], logs[:, 2:]) > peaks.height[0] - 60
     quantity, line, node = np.nonzero(crest)
     first, second = np.zeros((2, len(sizes)))
     low, high = t[node], t[node + 2]

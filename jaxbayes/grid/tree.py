@@ -19,7 +19,9 @@ BUDGET = 8e9
 """Nanoseconds of estimated work for one integral. It counts evaluations, so results repeat."""
 BOOKKEEPING = 250.0
 """Nanoseconds that the rule itself spends on a node."""
-PASSES = 14
+USABLE, OVERDRAFT = 3e-3, 4.0
+"""While the error is above the first, the budget is the second times larger."""
+PASSES = 16
 
 
 @dataclass(frozen=True)
@@ -165,10 +167,13 @@ def grow(
         if best is None or step < 3 or error + noise < best.error:
             mean, scale = columns.centre + columns.unit * mean, columns.unit * scale
             best = Tree(axes, order, lines, mean, scale, error + noise)
-        if error < max(0.8 * aim - noise, noise):
+        if (not builder.finished and best.error < USABLE) or error < max(0.8 * aim - noise, noise):
             break
         if step:
-            threshold *= np.clip(0.3 * aim / error, 0.01, 0.3)
+            # A pass that outruns the budget is lost, so the last ones are short.
+            boldest = 0.01 if builder.evaluations < budget / 15 else 0.2
+            threshold *= np.clip(0.3 * aim / error, boldest, 0.3)
+        builder.budget = budget * (1 if best.error < USABLE else OVERDRAFT)
         try:
             lines = builder.improve(lines, Demand(demand.log_weights, demand.units, threshold))
         except OutOfBudget:
