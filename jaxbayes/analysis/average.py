@@ -184,7 +184,7 @@ def average(posteriors: Mapping[Any, Any], *, prior: Mapping[Any, float] | None 
     ...     numpyro.sample("heads", dist.Binomial(10, p), obs=heads)
     >>> fits = {a: jb.fit(coin, {"heads": [9, 8], "strength": a}) for a in (1.0, 50.0)}
     >>> print(f"{jb.average(fits).predict()['heads'].mean():.2f}")
-    8.02
+    8.06
     """
     fits = same_observations(posteriors)
     evidence = np.array([log_evidence(fit) for fit in fits.values()])

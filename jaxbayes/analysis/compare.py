@@ -45,7 +45,7 @@ def compare(
     ...     numpyro.sample("heads", dist.Binomial(10, p), obs=heads)
     >>> fits = {a: jb.fit(coin, {"heads": [9, 8], "strength": a}) for a in (1.0, 50.0)}
     >>> jb.compare(fits)["probability"].round(3).tolist()
-    [0.938, 0.062]
+    [0.955, 0.045]
     """
     import pandas as pd
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxbayes.density import FLOOR
 from jaxbayes.errors import ImproperPosteriorError, JaxBayesError
+from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.peaks import admit
 from jaxbayes.grid.search import search
@@ -84,7 +85,8 @@ def leave_one_out(solved: Solved) -> LeaveOneOut:
         raise JaxBayesError("The model observes no rows, so there is none to leave out.")
     pointwise, doubtful = _screen(solved, rows)
     doubtful[_on_edges(solved)] = True
-    doubtful[_behind_peaks(solved, pointwise)] = True
+    if not isinstance(solved.grid, Grouped):  # no search covers all the effects at once
+        doubtful[_behind_peaks(solved, pointwise)] = True
 
     easy, errors = np.flatnonzero(~doubtful), np.zeros(rows.count)
 

@@ -75,8 +75,11 @@ def _describe(target: Target, key: Hashable, arguments: dict[str, Any], draws: b
         describer = _Describer(numpyro.sample(VALUE.params[0], Flat()), fitted, draws)
         with describer:
             target.model(**data)
-        for name, value in describer.found.items():
-            numpyro.deterministic(name, value)
+        for label, value in describer.found.items():
+            # With obs_mask NumPyro splits a site in two, and either half has its distribution.
+            stem, split, aspect = label.partition(f"_observed{_MARK}")
+            whole = split and f"{stem}_unobserved{_MARK}value" in describer.found
+            numpyro.deterministic(f"{stem}{_MARK}{aspect}" if whole else label, value)
 
     return reading(described, arguments, (key, "outcomes", draws, tuple(fitted.items())))
 
@@ -160,7 +163,8 @@ class Forecast:
                     "Give a value for each row, or one for them all."
                 )
         for name, site in found.sites.items():
-            if _MARK not in name and site.role == "deterministic" and not self._missing(name):
+            plain = _MARK not in name and name not in sites and site.role == "deterministic"
+            if plain and not self._missing(name):
                 aspects = self._bound(found, {"mean": found.values[name]})
                 sites[name] = Outcome(aspects["mean"], site.discrete, False, aspects)
         self._check_indices(sites)
@@ -187,13 +191,14 @@ class Forecast:
     def _check_indices(self, sites: Mapping[str, Outcome]) -> None:
         nodes = [x for site in sites.values() for x in (site.value, *site.aspects.values())]
         for x in graph.walk(nodes):
-            if x.op == "take" and not (at := x.args[1]).varies:
-                if (bad := np.argwhere(np.isnan(Evaluator([at])(self.inputs)[0]))).size:
-                    used = sorted({path[-1] for path in graph.leaves([at], "input")})
-                    raise DataError(
-                        f"An index in {used or 'the inputs'} is out of range in row {bad[0, 0]}. "
-                        "For a new group, also give the argument that sets the number of groups."
-                    )
+            if x.op != "take" or (at := x.args[1]).varies:
+                continue
+            if (bad := np.argwhere(np.isnan(Evaluator([at])(self.inputs)[0]))).size:
+                used = sorted({path[-1] for path in graph.leaves([at], "input")})
+                raise DataError(
+                    f"An index in {used or 'the inputs'} is out of range in row {bad[0, 0]}. "
+                    "For a new group, also give the argument that sets the number of groups."
+                )
 
     def unknowns(self, nodes: Iterable[Node]) -> set[str]:
         """The random sites that these nodes depend on."""

@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import quietly
+from jaxbayes.kernel.build import TRUE
+from jaxbayes.kernel.evaluate import Evaluator
+from jaxbayes.kernel.graph import BOOL, copy, node, walk
 from jaxbayes.model.elements import Elements
 from jaxbayes.model.functions import Function, user_node
 from jaxbayes.queries import checks
@@ -75,10 +79,25 @@ def derive(solved: Solved, f: Callable[..., Any]) -> Marginal:
 
 def prob(solved: Solved, event: Callable[..., Any]) -> float:
     margin = _scalar(solved.target.event(event), "Join its elements with jnp.all or jnp.any.")
-    refuse_nan(solved, margin(solved.probes), "what the event compares")
+    refuse_nan(solved, _undecided(solved, event), "what the event compares")
     mass, error = solved.grid.probability(margin)
     solved.accept(float(error), "The probability")
     return float(mass)
+
+
+def _undecided(solved: Solved, event: Callable[..., Any]) -> np.ndarray:
+    """NaN at the probes where a comparison with NaN, which is silently false, decides the event."""
+    target = solved.target
+    x = user_node(event, target.sites, target.site_node)[0]
+    tests = [y for y in walk([x]) if y.op in ("lt", "le", "eq") and y.args[0] is not y.args[1]]
+    flipped = {}
+    for y in tests:
+        known = node(
+            "and", tuple(node("eq", (a, a), (), a.shape, BOOL) for a in y.args), (), y.shape, BOOL
+        )
+        flipped[y] = node("select", (known, y, TRUE), (), y.shape, BOOL)
+    plain, other = Evaluator([x, *copy([x], flipped)])(target.inputs, solved.probes[:, None])
+    return np.where(plain == other, 0 * solved.probes[0], np.nan)
 
 
 @quietly
@@ -120,8 +139,11 @@ def covariance(solved: Solved) -> tuple[np.ndarray, np.ndarray]:
         z = (solved.target.values(points)[:, 0] - mean[:, None]) / sd[:, None]
         return z[i[some]] * z[j[some]]
 
-    found, error = solved.means(products, len(i))
-    solved.accept(error.max(initial=0), "The covariance")
+    if isinstance(solved.grid, Grouped):
+        found = solved.grid.covariance()[i, j] / (sd[i] * sd[j])
+    else:
+        found, error = solved.means(products, len(i))
+        solved.accept(error.max(initial=0), "The covariance")
     corr = np.full((len(sd), len(sd)), np.nan)
     corr[i, j] = corr[j, i] = found.clip(-1, 1)
     corr[usable, usable] = 1

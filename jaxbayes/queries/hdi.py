@@ -18,6 +18,8 @@ Pieces = list[tuple[float, float]]
 ROUNDS = 60
 """Enough halvings to close in on a jump or a pole."""
 POINTS_A_SLOPE = 6
+PLATEAU = 0.01
+"""The mass that must lie at one density for that to count as a flat top."""
 RIVALS = 4
 """How many peaks of nearly equal height are compared exactly."""
 
@@ -41,6 +43,11 @@ def _precision(law: Law) -> float:
     return float(np.clip(law.error, 1e-7, 1e-3))
 
 
+def _flatness(precision: float) -> float:
+    """The relative difference below which two densities count as equal."""
+    return min(100 * precision, 0.02)
+
+
 def _density(law: Law) -> Callable[[np.ndarray], np.ndarray]:
     """A law on more integers than can be listed is treated as its histogram."""
     return lambda x: np.nan_to_num(law.density(np.rint(x) if law.discrete else x), posinf=1e300)
@@ -53,8 +60,7 @@ def _cdf(law: Law, x: np.ndarray) -> np.ndarray:
     return law.cdf(k) - (k + 0.5 - x) * law.density(k)
 
 
-def _outline(law: Law) -> _Outline:
-    x, height = law.outline()
+def _outline(law: Law, x: np.ndarray, height: np.ndarray) -> _Outline:
     height = np.nan_to_num(height, posinf=1e300)
     ladder = np.cumsum(height * np.gradient(x))
     some = np.searchsorted(ladder[:-1], ladder[-1] * np.array([0.2, 0.5, 0.8]))
@@ -71,9 +77,8 @@ def _outline(law: Law) -> _Outline:
     return _Outline(x, height, noise, np.unique([*turns, len(x) - 1]))
 
 
-def _listed(law: Law, prob: float) -> tuple[np.ndarray, np.ndarray] | None:
-    """All the values of a discrete law, and the positions of the likeliest that hold ``prob``."""
-    values, rough = law.outline()
+def _listed(law: Law, values: np.ndarray, rough: np.ndarray, prob: float) -> np.ndarray | None:
+    """The positions of the likeliest values that hold ``prob``, if an outline lists them all."""
     if not law.discrete or rough.sum() < 1 - 1e-4:
         return None
     ranked = np.sort(rough)[::-1]
@@ -82,14 +87,14 @@ def _listed(law: Law, prob: float) -> tuple[np.ndarray, np.ndarray] | None:
     exact = law.density(values[near])
     order = np.argsort(-exact.round(12), kind="stable")
     count = np.searchsorted(np.cumsum(exact[order]), prob - 1e-10) + 1
-    return values, np.sort(near[order[:count]])
+    return np.sort(near[order[:count]])
 
 
 @quietly
 def hdi(law: Law, prob: float) -> Pieces:
     """The shortest set that holds ``prob``. Among equally short ones, the most central."""
-    if listed := _listed(law, prob):
-        values, chosen = listed
+    values, heights = law.outline()
+    if (chosen := _listed(law, values, heights, prob)) is not None:
         apart = np.diff(chosen) > 1
         if (values == np.rint(values)).all():
             apart |= np.diff(values[chosen]) > 1
@@ -101,7 +106,7 @@ def hdi(law: Law, prob: float) -> Pieces:
     support = law.ppf(np.array([0.0, 1.0]))
     if prob > 1 - 1e-7 or support[0] == support[1]:
         return [(float(support[0]), float(support[1]))]
-    x, _, _, turns = _outline(law)
+    x, _, _, turns = _outline(law, values, heights)
     start = np.linspace(turns[:-1], turns[1:], POINTS_A_SLOPE + 1).round().astype(int)
     table, more = _Table(*np.zeros((2, 2)), np.array([0.0, 1.0])), x[np.unique(start)]
     for step in range(ROUNDS):
@@ -110,10 +115,21 @@ def hdi(law: Law, prob: float) -> Pieces:
         more = np.setdiff1d(_wanted(law, table, cell, part, step), table.x)
         if not len(more):
             break
-    ends = table.x[cell] + part * np.diff(table.x)[cell]
-    ends = np.where(cell == 0, support[0], np.where(cell == len(table.x) - 2, support[1], ends))
+    ends = _tidied(table, cell, part, support, min(precision, prob / 100))
     ends = np.rint(ends) if law.discrete else ends
     return [(float(low), float(high)) for low, high in ends.reshape(-1, 2)]
+
+
+def _tidied(
+    table: _Table, cell: np.ndarray, part: np.ndarray, support: np.ndarray, least: float
+) -> np.ndarray:
+    """The ends, without any piece or gap so small that it can only be noise in the density."""
+    ends, height, below = (each[cell] + part * np.diff(each)[cell] for each in table)
+    ends = np.where(cell == 0, support[0], np.where(cell == len(table.x) - 2, support[1], ends))
+    ends = ends[(np.diff(below)[::2] > least).repeat(2)]
+    closed = np.diff(np.r_[support[0], ends, support[1]])[::2] * height[0] < least / 10
+    ends[[0, -1]] = np.where(closed[[0, -1]], support, ends[[0, -1]])
+    return ends[np.r_[True, ~closed[1:-1].repeat(2), True]]
 
 
 def _with(law: Law, table: _Table, x: np.ndarray) -> _Table:
@@ -123,10 +139,23 @@ def _with(law: Law, table: _Table, x: np.ndarray) -> _Table:
 
 
 def _ends(table: _Table, prob: float, precision: float) -> tuple[np.ndarray, np.ndarray]:
-    """The cells in which the set begins and ends, and how far along them, with straight densities."""
-    # A slight dome, just clear of the noise, picks one central piece out of a flat top.
-    height = table.density * (1 - min(100 * precision, 0.05) * (table.cdf - 0.4999) ** 2)
-    left, right, mass = height[:-1], height[1:], np.diff(table.cdf)
+    """The cells in which the set begins and ends, and how far along them, with straight sides."""
+    height, mass = table.density, np.diff(table.cdf)
+    level = _level(height, mass, prob)
+    # A density loses digits beside the end of its support.
+    flat = np.abs(height / level - 1) < _flatness(precision) + 1e-9 / (table.cdf * (1 - table.cdf))
+    flat &= np.abs(height / level - 1) < 0.1
+    if mass[flat[1:] & flat[:-1]].sum() > PLATEAU:
+        # A slight dome picks one central piece out of a flat top.
+        height = np.where(flat, level * (1 - precision * (table.cdf - 0.4999) ** 2), height)
+        level = _level(height, mass, prob)
+    cell = np.flatnonzero(np.diff(height > level))
+    return cell, (level - height[cell]) / np.diff(height)[cell]
+
+
+def _level(height: np.ndarray, mass: np.ndarray, prob: float) -> float:
+    """The density above which lies ``prob``."""
+    left, right = height[:-1], height[1:]
 
     def shortfall(level: np.ndarray, *_: np.ndarray) -> np.ndarray:
         level, low, high = level[:, None], np.minimum(left, right), np.maximum(left, right)
@@ -139,9 +168,7 @@ def _ends(table: _Table, prob: float, precision: float) -> tuple[np.ndarray, np.
     (level,) = roots(
         shortfall, levels[i - 1], levels[i], gaps[i - 1], gaps[i], width=0, height=1e-10
     )
-    level = min(level, np.nextafter(levels[-1], 0))
-    cell = np.flatnonzero((left > level) != (right > level))
-    return cell, (level - left[cell]) / (right[cell] - left[cell])
+    return min(level, np.nextafter(levels[-1], 0))
 
 
 def _wanted(law: Law, table: _Table, cell: np.ndarray, part: np.ndarray, step: int) -> np.ndarray:
@@ -171,12 +198,13 @@ def _wanted(law: Law, table: _Table, cell: np.ndarray, part: np.ndarray, step: i
 @quietly
 def mode(law: Law) -> float:
     """The value of highest density or probability. That of a flat top is its middle."""
-    if listed := _listed(law, 0):
-        return float(listed[0][listed[1][0]])
+    values, heights = law.outline()
+    if (chosen := _listed(law, values, heights, 0)) is not None:
+        return float(values[chosen[0]])
     support = law.ppf(np.array([0.0, 1.0]))
     if support[0] == support[1]:
         return float(support[0])
-    x, height, noise, turns = _outline(law)
+    x, height, noise, turns = _outline(law, values, heights)
     peaks = np.union1d(turns, height.argmax())
     peaks = peaks[np.argsort(-height[peaks], kind="stable")][:RIVALS]
     bounds = np.where(np.isfinite(support), support, x[[0, -1]])
@@ -185,30 +213,33 @@ def mode(law: Law) -> float:
         lower = np.r_[-1, np.flatnonzero(height < (0.99 - noise) * height[peak]), len(x)]
         after = np.searchsorted(lower, peak)
         brackets.add((padded[lower[after - 1] + 1], padded[lower[after] + 1]))
-    _, best = max(_summit(law, low, high, support) for low, high in sorted(brackets))
+    top, best = max(_summit(law, low, high) for low, high in sorted(brackets))
+    edge = support[np.abs(support - best).argmin()]
+    if abs(edge - best) < 1e-3 * abs(edge - law.ppf(np.array([0.5]))[0]) < np.inf:
+        (beside,) = _density(law)(np.array([edge + (best - edge) / 10]))
+        best = edge if beside > top * (1 - _flatness(_precision(law))) or beside == 0 else best
     return float(np.rint(best) if law.discrete else best)
 
 
-def _summit(law: Law, low: float, high: float, support: np.ndarray) -> tuple[float, float]:
+def _summit(law: Law, low: float, high: float) -> tuple[float, float]:
     """The height and place of the top in a bracket, which shrinks until a polynomial fits it."""
-    precision, span = _precision(law), high - low
-    t = np.linspace(-1, 1, 9) * (1 - 1e-9)
-    for _ in range(ROUNDS // 3):
+    precision = _precision(law)
+    t = np.linspace(-1, 1, 9) * (1 - 1e-4)
+    for zoom in range(ROUNDS // 5):
         x = (low + high) / 2 + t * (high - low) / 2
         height = _density(law)(x)
         i = int(height.argmax())
         best, logs = x[i], np.log(np.maximum(height / height[i], 1e-300))
-        tied = np.flatnonzero(logs > -precision)
+        tied = np.flatnonzero(logs > -(_flatness(precision) if zoom < 2 else 3 * precision))
         if not height[i] > 0 or (law.discrete and high - low <= 8):
             break
-        if len(tied) > 4 and not law.discrete:
+        if len(tied) > 6 and not law.discrete:
             best = (x[tied[0]] + x[tied[-1]]) / 2
             break
         curve = Chebyshev.fit(t, logs, 5, domain=[-1, 1])
-        if np.abs(curve(t) - logs).max() < precision and not law.discrete:
+        if np.abs(curve(t) - logs).max() < 5 * precision and not law.discrete:
             tops = np.r_[np.clip(curve.deriv().roots().real, -1, 1), -1, 1]
             best = (low + high) / 2 + tops[curve(tops).argmax()] * (high - low) / 2
             break
         low, high = (low if i == 0 else x[i - 1]), (high if i == 8 else x[i + 1])
-    edge = support[np.abs(support - best).argmin()]
-    return height[i], edge if abs(edge - best) < 1e-6 * span else best
+    return height[i], best

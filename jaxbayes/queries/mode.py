@@ -7,7 +7,7 @@ or a pole. Integers move by trial, with the continuous coordinates polished anew
 
 import numpy as np
 
-from jaxbayes.density import Density
+from jaxbayes.density import FLOOR, Density
 from jaxbayes.grid.climb import climb, stencil
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.peaks import EPS, LIMITS, admit, distinct
@@ -17,7 +17,9 @@ STEP = 3e-3
 """Of a stencil, in sds: its rounding and its truncation are then both near 1e-10."""
 STARTS, RIVALS, CLOSE = 16, 6, 3.0
 """Of so many climbs, up to so many peaks are polished, if within so many nats of the highest."""
-GENERATIONS = 600
+NEWTON_STEPS, GENERATIONS = 20, 600
+PATIENCE = 25
+"""Generations without a new record, after which rounding is all that is left."""
 JUMPS = 4.0 ** np.arange(6)
 
 
@@ -40,9 +42,9 @@ def joint_mode(solved: Solved) -> np.ndarray:
 
     # Every point of a plateau is a mode, and the one nearest the mean is the least surprising.
     level = points[:, heights >= height - _noise(height)]
-    if level.shape[1] > 1:
-        away = (density.values(level).T - solved.grid.mean) / solved.grid.sd
-        return level[:, np.nan_to_num(away * away).sum(axis=1).argmin()]
+    away = np.nan_to_num((density.values(level).T - solved.grid.mean) / solved.grid.sd)
+    if len(away) > 1 and np.ptp(away, axis=0).max() > 1e-3:
+        return level[:, (away * away).sum(axis=1).argmin()]
     return _onto_bounds(density, best, solved.grid.sd)
 
 
@@ -78,7 +80,8 @@ def _over_integers(
     moves = np.vstack([np.zeros(len(point)), np.kron(np.r_[JUMPS, -JUMPS][:, None], ways.T)])
     for _ in range(GENERATIONS):
         starts = admit(density.axes, (point + moves).T).T
-        points, heights = _polish(density, starts, rest)
+        usable = density.log_density(starts.T) > FLOOR
+        points, heights = _polish(density, starts[usable | ~moves.any(axis=1)], rest)
         best = int(np.argmax(heights >= heights.max() - _noise(heights.max())))
         settled, point = (points[best] == point)[whole].all(), points[best]
         if settled:
@@ -107,7 +110,7 @@ def _newton(
     """The summits, and which are to be believed: stencils of two sizes agree on their curvature."""
     k = frames.shape[2]
     offsets, differences = stencil(k)
-    for _ in range(8):
+    for _ in range(NEWTON_STEPS):
         heights = _heights(density, points, frames @ np.hstack([offsets, 2 * offsets]) * STEP)
         near, far = np.split(np.clip(heights - heights[:, :1], -1e9, 1e9), 2, axis=1)
         near, far = (np.nan_to_num(each) @ differences for each in (near, far))
@@ -129,7 +132,7 @@ def _population(density: Density, points: np.ndarray, frames: np.ndarray) -> np.
     size, elite = 64 * (k + 1), 8 * (k + 1)
     points, rows = points.copy(), np.arange(len(points))
     centres, frames = points.copy(), frames / 2
-    record = density.log_density(points.T)
+    record, idle = density.log_density(points.T), np.zeros(len(points))
     for _ in range(GENERATIONS):
         steps = rng.standard_normal((k, size)) * np.geomspace(0.5, 2, size)
         heights = _heights(density, centres, frames @ steps)
@@ -137,6 +140,7 @@ def _population(density: Density, points: np.ndarray, frames: np.ndarray) -> np.
         top, last = np.take_along_axis(heights, ranked[:, [0, -1]], axis=1).T
         chosen = steps[:, ranked].transpose(1, 0, 2)
         better = top > record[rows]
+        idle[rows] = np.where(better | (top - last > 1e-7), 0, idle[rows] + 1)
         points[rows[better]] = (centres + (frames @ chosen[:, :, :1])[:, :, 0])[better]
         record[rows] = np.maximum(top, record[rows])
         centres = centres + (frames @ chosen.mean(axis=2, keepdims=True))[:, :, 0]
@@ -146,7 +150,7 @@ def _population(density: Density, points: np.ndarray, frames: np.ndarray) -> np.
             frames @ np.linalg.cholesky(0.85 * shape + 0.05 * np.eye(k)), -1e150, 1e150
         )
         moving = (np.abs(frames).max(axis=2) > EPS * np.abs(centres)).any(axis=1)
-        go = (top - last > _noise(top) / 4) & moving
+        go = (top - last > _noise(top) / 2) & moving & (idle[rows] < PATIENCE)
         if not go.any():
             break
         rows, centres, frames = rows[go], centres[go], frames[go]
@@ -160,6 +164,8 @@ def _onto_bounds(density: Density, point: np.ndarray, sd: np.ndarray) -> np.ndar
             pair = np.repeat(point[:, None], 2, axis=1)
             pair[index, 1] = np.sign(point[index]) * LIMITS["log"]
             moved = np.abs(np.diff(density.values(pair))[:, 0])
-            if np.all(moved <= 1e-6 * np.where(np.isfinite(sd), sd, 0)):
+            further = point + 3 * np.sign(point) * (np.arange(len(point)) == index)
+            here, there = density.log_density(np.column_stack([point, further]))
+            if there > here - 1e-9 and np.all(moved <= 1e-6 * np.where(np.isfinite(sd), sd, 1)):
                 point = pair[:, 1]
     return point

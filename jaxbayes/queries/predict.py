@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbayes.errors import AccuracyError, JaxBayesError, TooManyParametersError
+from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import AtomLaw, SketchLaw, quietly
 from jaxbayes.grid.rule import Law
 from jaxbayes.model.elements import element
+from jaxbayes.model.groups.split import MOST_SHARED
 from jaxbayes.model.joint import PREDICTED, joint_target
 from jaxbayes.model.layout import scalar_names
 from jaxbayes.model.outcomes import Forecast, forecasts
 from jaxbayes.model.simulate import simulate
-from jaxbayes.queries import checks, derived, summary
+from jaxbayes.queries import checks, derived, groups, summary
 from jaxbayes.queries.marginal import Marginal
 from jaxbayes.queries.mixture import NARROW, SHORT_TABLE, MixtureLaw, Mixtures
 from jaxbayes.queries.solved import Solved
@@ -84,20 +86,24 @@ class Predictor:
             mean, sd = _table_moments(values, mass)
             return AtomLaw(values, mass[0], lambda: (mean[0], sd[0], error), error)
         complete = {"log_cdf", "variance"} <= site.aspects.keys()
-        if not complete or self.is_narrow(site, members)[0]:
-            if law := self._joint(name, member):
-                return law
+        awkward = not complete or self.is_narrow(site, members)[0]
+        if awkward and (law := self._joint(name, member)):
+            return law
         return MixtureLaw(site, flat) if complete else self._drawn(name, member)
 
     def is_narrow(self, site: Mixtures, members: np.ndarray) -> np.ndarray:
         """Whether one joint fit, which can lie along the ridge, beats many integrals of a step."""
         _, spread, share = site.guess(members)
         limit = NARROW * min(len(self.solved.target.axes), FEW)
+        if isinstance(self.solved.grid, Grouped):  # lines are far cheaper to refine than a fit
+            limit = NARROW / 2
         return (share < limit) & (spread > SHORT_TABLE * site.discrete) & (self.solved.box is None)
 
     def _joint(self, name: str, member: int) -> Law | None:
         solved, size = self.solved, self.forecast.sites[name].value.size
         room = MOST_PARAMETERS - len(solved.target.axes)
+        if isinstance(solved.grid, Grouped):
+            room = MOST_SHARED - len(solved.grid.split.shared.axes)
         target = joint_target(self.forecast, name, member % size, member // size, room)
         if target is None or solved.box is not None:
             return None
@@ -271,7 +277,7 @@ class _UnknownKey(JaxBayesError, KeyError):
 
 def predict(solved: Solved, data: Any) -> Prediction:
     ((_, forecast),) = forecasts(solved.target, [data])
-    prediction = Prediction(Predictor(solved, forecast))
+    prediction = Prediction(Predictor(*groups.with_new_groups(solved, forecast)))
     if not prediction._sites:
         raise JaxBayesError(
             "The model has nothing to predict: it has no observed or deterministic site, and a "

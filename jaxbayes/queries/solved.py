@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxbayes.boxed import solve_on_box
 from jaxbayes.errors import AccuracyError
+from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.rule import Estimate, Grid, Law
 from jaxbayes.model.target import Target
-from jaxbayes.solve import AIM, WORST_USABLE, Tick, solve
+from jaxbayes.solve import AIM, GROUPED_AIM, WORST_USABLE, Tick, solve
 
 Columns = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Maps points ``(d, 1, n)`` and the indices ``(k,)`` of some quantities to their values ``(k, n)``, or
@@ -44,7 +45,8 @@ class Solved:
     @property
     def aim(self) -> float:
         """The error worth striving for in an answer, which cannot be better than its grid."""
-        return self.tol or min(max(AIM, self.grid.error), WORST_USABLE / 10)
+        least = GROUPED_AIM if isinstance(self.grid, Grouped) else AIM
+        return self.tol or min(max(least, self.grid.error), WORST_USABLE / 10)
 
     def accept(self, error: float, what: str) -> None:
         """Refuse an answer on the terms on which a fit is refused."""

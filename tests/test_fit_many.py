@@ -1,0 +1,58 @@
+"""Many data sets at once."""
+
+import pickle
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from scipy import stats
+from textbook import FLIGHTS, o_rings, vague_normal
+
+import jaxbayes as jb
+
+
+def test_unequal_lengths_and_scales_match_the_closed_form():
+    rng = np.random.default_rng(0)
+    samples = [rng.normal(i, 10.0 ** (i % 7 - 3), 8 + i % 30) for i in range(60)]
+    posts = jb.fit_many(vague_normal, ({"y": y} for y in samples))
+    table = posts.summary(0.9)
+    assert len(posts) == 60 and not posts.errors
+    for i, y in enumerate(samples):
+        mu = stats.t(len(y) - 1, y.mean(), stats.sem(y))
+        exact = [mu.mean(), mu.std(), *mu.ppf([0.05, 0.5, 0.95])]
+        assert table.loc[i, "mu"].tolist() == pytest.approx(exact, abs=1e-5 * mu.std())
+        sigma = np.sqrt(stats.invgamma((len(y) - 1) / 2, scale=y.var() * len(y) / 2).ppf(0.95))
+        assert table.loc[(i, "sigma"), "95%"] == pytest.approx(
+            sigma, abs=1e-5 * posts[i]["sigma"].std()
+        )
+
+
+def test_each_is_a_whole_posterior():
+    frame = pd.DataFrame(FLIGHTS)
+    posts, alone = jb.fit_many(o_rings, [frame[:21], frame[1:]]), jb.fit(o_rings, frame[1:])
+    post = pickle.loads(pickle.dumps(posts))[-1]
+    assert post.log_evidence == pytest.approx(alone.log_evidence, abs=2e-6)
+    chances = [each.predict({"x": [31]})["failures[0]"].pmf(0) for each in (post, alone)]
+    assert chances[0] == pytest.approx(chances[1], abs=2e-6)
+
+
+def test_a_bad_data_set_is_named_and_the_others_are_kept():
+    def model(y):
+        numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.Uniform(0, 5))), obs=y)
+
+    datasets = [{"y": [1.0, 2.0]}, {"y": [1.0, np.nan]}, {"y": [1.0, 9.0]}, {"y": [4.0, 3.0]}]
+    with pytest.warns(UserWarning, match=r"positions \[1, 2\]"):
+        posts = jb.fit_many(model, datasets)
+    with pytest.raises(jb.ImpossibleDataError, match=r"Data set 2: .*'y'"):
+        posts[2]
+    assert list(posts.fitted) == [0, 3] and type(posts.errors[1]) is jb.DataError
+    means = [np.log(5 / top) / (1 / top - 1 / 5) for top in (2, np.nan, np.nan, 4)]
+    np.testing.assert_allclose(posts.summary()["mean"], means, atol=1e-6)
+
+
+def test_odd_collections():
+    assert jb.fit_many(vague_normal, []).summary().empty
+    with pytest.raises(jb.JaxBayesError, match="sequence of data sets"):
+        jb.fit_many(vague_normal, {"y": [1.0, 2.0]})
