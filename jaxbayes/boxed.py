@@ -131,7 +131,8 @@ def _empty(target: Target, flat: Target, box: list[Side]) -> JaxBayesError:
 @quietly
 def _judge(target: Target, rule: Midpoint, sums: Product) -> tuple[float, str]:
     """The error of a rule, and its chief cause in words."""
-    coarse, cut = coarseness(rule, sums), cut_off(rule)
+    smooth = target.is_smooth_within(*np.array([side[:2] for side in rule.box]).T)
+    coarse, cut = coarseness(rule, sums, smooth), cut_off(rule)
     rounding = np.finfo(float).eps * (
         8 + 4 * abs(rule.log_evidence) + np.nansum(abs(rule.mean) / rule.sd)
     )

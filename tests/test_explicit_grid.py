@@ -110,6 +110,27 @@ def test_the_error_is_never_much_too_small():
         assert true_error(post) < 2 * post.error, sides
 
 
+@pytest.mark.parametrize(
+    ("prior", "law"),
+    [
+        (lambda: dist.Laplace(), stats.laplace()),
+        (lambda: dist.Uniform(), stats.uniform()),
+        (lambda: dist.Gamma(2.0), stats.gamma(2)),
+        (lambda: jb.dist.Triangular(0.0, 0.3, 1.0), stats.triang(0.3)),
+    ],
+)
+def test_the_error_allows_for_jumps_and_kinks(prior, law):
+    rng, mean, sd = np.random.default_rng(1), law.mean(), law.std()
+    for _ in range(10):
+        reach = sd * rng.uniform(12, 20, 2)
+        grid = {"v": (mean - reach[0], mean + reach[1], int(10 ** rng.uniform(2.5, 4)))}
+        with warnings.catch_warnings(action="ignore"):
+            post = jb.fit(lambda: sample("v", prior()), grid=grid)
+
+        errors = post.log_evidence, (post["v"].mean() - mean) / sd, post["v"].std() / sd - 1
+        assert np.abs(errors).max() < 2 * post.error, grid
+
+
 def test_a_second_mode_outside_the_box_is_found():
     def model(y):
         sample("y", dist.Normal(sample("v", dist.Normal(0.5, 2)) ** 2, 0.1), obs=y)

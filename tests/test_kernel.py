@@ -133,6 +133,34 @@ def test_squares_keep_their_digits_on_calendar_years():
     assert found[0] == pytest.approx(float(exact), abs=1e-12)
 
 
+STEPS = {
+    "counts": lambda s, a, t, y: y * jnp.log(rate := jnp.where(t < s, jnp.exp(a), 2.0)) - rate,
+    "levels": lambda s, a, t, y: (
+        -(((y + 1e6 - jnp.where(s < t, a, -a) - 1e6) / jnp.where(t <= s, 2, a)) ** 2)
+    ),
+    "distances": lambda s, a, t, y: -jnp.abs(t - s) / jnp.exp(a) + y * jnp.maximum(s - t, 0),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_at_a_parameter_is_summed_without_a_loop(name):
+    def model(t, y):
+        s, a = numpyro.sample("s", Flat()), numpyro.sample("a", Flat())
+        with numpyro.handlers.mask(mask=~jnp.isnan(t)):
+            numpyro.factor("f", STEPS[name](s, a, t, y))
+
+    rng = np.random.default_rng(0)
+    t, y = rng.integers(0, 50, 3000).astype(float), rng.poisson(3, 3000)
+    t[7] = np.nan
+    target, points = read(model, {"t": t, "y": y}), np.array([[-1, 0, 20, 20.5, 49, 60], [0.7] * 6])
+    rows = target.row_log_likelihood(points)
+    without = target.without_rows([0, 9]).log_density(np.stack([points] * 2, 1))
+
+    assert target.cost < 300
+    assert target.log_density(points) == pytest.approx(rows.sum(0), rel=1e-10)
+    assert without == pytest.approx(rows.sum(0) - rows[[0, 9]], rel=1e-10)
+
+
 def logistic(x, y):
     a, b = numpyro.sample("a", dist.Normal(0, 3.0)), numpyro.sample("b", dist.Normal(0, 3.0))
     numpyro.sample("y", dist.Bernoulli(logits=a + b * x), obs=y)

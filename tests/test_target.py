@@ -203,6 +203,27 @@ def test_rounding_grows_with_the_terms_that_cancel():
     assert 0 < small < 1e-13 and 1e-5 < large < 1e-3
 
 
+def test_noise_sees_cancellation_inside_an_expression_but_not_a_hard_edge():
+    def model(t):
+        k, n = sample("k", jb.dist.Flat()), sample("n", dist.Poisson(3.0))
+        sample("seen", dist.Binomial(n + 1, 0.5), obs=3)
+        factor("f", (jnp.exp(k * t) - jnp.cos(k)) / k)
+
+    target = read(model, {"t": [1.0, 2.0]})
+    sound, lost = target.noise(np.array([[0.5, 1e-20], [2, 2]]))
+
+    assert sound < 1e-13 and lost > 1e3
+    assert read(bounded, {"y": [1.0, 3.0]}).noise(np.log([[3.0]])) < 1e-13
+
+
+def test_the_components_of_a_mixture_prior_are_breaks():
+    def model():
+        parts = dist.Normal(np.array([0, 0.7]), np.array([3, 1e-6]))
+        sample("a", dist.MixtureSameFamily(dist.Categorical(np.array([0.5, 0.5])), parts))
+
+    assert read(model).breaks(0).tolist() == [0, 0.7]
+
+
 def test_thinning_keeps_the_shape_at_a_fraction_of_the_cost():
     data = rows_of(20_000)
     target = read(robust, data)

@@ -24,7 +24,7 @@ from jaxbayes.kernel.special import spread
 
 _CALL_NS = 15_000
 """The overhead of one call of compiled code."""
-_SMALL_NS, _LARGE_NS = 25_000, 2_000_000
+_SMALL_NS, _LARGE_NS = 50_000, 2_000_000
 """The work in a small and in a large tile."""
 _REPAYS_NS = 10_000_000
 """A call that would take longer than this in small tiles gets large ones."""
@@ -34,6 +34,8 @@ _TILE_ELEMENTS = 1 << 20
 """The most elements in any one array of a tile, which bounds memory."""
 _LINE = 16
 """The fewest points of one problem that go together in a tile of a batch."""
+_FEW_TILES = 4
+"""A call on a batch that needs more small tiles than this gets large ones."""
 _ACCELERATOR_SCALE = 64
 """How many times larger a tile is on an accelerator, which needs that many points to be busy."""
 _NARROW_ONLY = {"atan", "atan2", "foreign"}
@@ -133,6 +135,10 @@ class Runner:
                 for a in _padded(self.staged)
             ]
 
+    @cached_property
+    def _batch_data(self) -> Staged:
+        return replace(self.staged, arrays=tuple(_padded(self.staged)[1:]))
+
     def with_scalars(self, scalars: np.ndarray) -> "Runner":
         """The same kernel and arrays, which stay where they are, with other scalars."""
         other = Runner(replace(self.staged, scalars=scalars), self.device)
@@ -202,16 +208,19 @@ class Runner:
     def _batch(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
         """Cut each problem's points into lines, and send each line with its problem's data."""
         d, problems, count = points.shape
-        tile, size = self._tile(problems * count)
-        line = min(size, _LINE * (4 if tile is _large_tile and count >= 12 * _LINE else 1))
+        # Each tile of a batch gathers its own data, so small ones stop paying much sooner.
+        many = problems * max(count, _LINE) > _FEW_TILES * self._small and self._large > self._small
+        tile, size = (_large_tile, self._large) if many else (_small_tile, self._small)
+        line = min(size, _LINE * (4 if tile is _large_tile and count > 2 * _LINE else 1))
         each, step = -(-count // line), size // line
         lines = np.pad(points, ((0, 0), (0, 0), (0, each * line - count)), "edge")
         lines, owners = lines.reshape(d, problems * each, line), np.repeat(which, each)
-        out = np.empty((len(owners), line))
+        out, data = np.empty((len(owners), line)), self._batch_data
 
         def job(start: int) -> None:
             chosen = np.minimum(np.arange(start, start + step), len(owners) - 1)
-            result = self.run(tile, lines[:, chosen], *_padded(self.staged.select(owners[chosen])))
+            own = data.select(owners[chosen])
+            result = self.run(tile, lines.take(chosen, axis=1), own.scalars, *own.arrays)
             out[start : start + step] = np.asarray(result)[: len(owners) - start]
 
         deque(self.each(job, range(0, len(owners), step), size), 0)

@@ -6,7 +6,7 @@ A *scalar* is the same in every row, and a *column* is the same at every point.
 from typing import NamedTuple
 
 from jaxbayes.kernel.build import MAX_DEPTH, ONE, core, make
-from jaxbayes.kernel.graph import Node
+from jaxbayes.kernel.graph import Node, walk
 from jaxbayes.kernel.shapes import reshape
 
 _MAX_COLUMNS = 24
@@ -21,6 +21,16 @@ class Product(NamedTuple):
     column: Node
     rest: Node
     """ONE, or what depends on both."""
+
+
+def is_operand(x: Node) -> bool:
+    """Whether a node is a scalar or a column."""
+    return x.size == 1 or not x.varies
+
+
+def row_work(x: Node) -> list[Node]:
+    """The nodes of an expression that depend on both the point and the row."""
+    return [y for y in walk([x], is_operand) if not is_operand(y)]
 
 
 def factors(x: Node) -> Product:

@@ -85,7 +85,9 @@ class Emitter:
 
     def _rowsum(self, body: Node, length: Any, table: Any, *scalars: Any) -> Any:
         batch, capacity = batch_shape([table, *scalars]), table.shape[1]
-        rows = max(_STEP_TERMS // (batch[0] * batch[1]), capacity // _MAX_STEPS, 1)
+        # A separated step is quicker, and has more parts to start, so it is made longer.
+        terms = _STEP_TERMS * (8 if self._separate else 1)
+        rows = max(terms // (batch[0] * batch[1]), capacity // _MAX_STEPS, 1)
         rows = min(1 << (rows.bit_length() - 1), capacity & -capacity)
         # An overflow is marked by NaN, which a comparison would swallow.
         separate = self._separate and not any(

@@ -168,6 +168,8 @@ def rearrange(xp: Any, x: Node, *values: Any) -> Any:
         return getattr(a, op)(axis=params[0])
     if op == "take":
         return _take(xp, x, *values)
+    if op == "search":
+        return _search(xp, params[0], *values)
     assert op == "dot", op
     return _dot(xp, params[0], *values)
 
@@ -178,6 +180,22 @@ def _take(xp: Any, x: Node, table: Any, positions: Any) -> Any:
         return table[inside[..., 0, 0]]
     taken = xp.take_along_axis(table, inside.reshape(-1, *positions.shape[-2:]), axis=0)
     return taken.reshape(x.shape + taken.shape[-2:])
+
+
+def _search(xp: Any, inclusive: bool, table: Any, value: Any) -> Any:
+    """How many elements of a sorted table are below a value, by bisection."""
+
+    def halve(i: Any, count: Any) -> Any:
+        more = count + (1 << (bits - 1 - i))
+        last = xp.take_along_axis(table, xp.minimum(more, len(table))[None] - 1, axis=0)[0]
+        return xp.where(
+            (more <= len(table)) & (last <= value if inclusive else last < value), more, count
+        )
+
+    bits, start = len(table).bit_length(), xp.zeros(batch_shape((table, value)), int)
+    if xp is np:
+        return reduce(lambda count, i: halve(i, count), range(bits), start).astype(float)
+    return lax.fori_loop(0, bits, halve, start).astype(float)
 
 
 def _dot(xp: Any, formula: str, a: Any, b: Any) -> Any:

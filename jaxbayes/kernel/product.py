@@ -17,8 +17,8 @@ from jaxbayes.kernel.graph import Node
 from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.special import spread
 
-_TILE = 1 << 15
-"""Nodes in a tile: their accumulators stay in a core's own cache."""
+_TILE = 1 << 17
+"""Nodes in a tile: enough to hide a call, while their accumulators stay in a core's cache."""
 _LEAST_LINES = 16
 """A long line is cut so that a tile has this many, over which the work along it is shared."""
 _SAMPLED_LINES = 16

@@ -64,6 +64,8 @@ def _kernel(output: Node) -> Kernel:
             cost += x.size * ELEMENTWISE[x.op][2] * 2
         elif x.op == "dot":
             cost += (x.size * x.args[0].size * x.args[1].size) ** 0.5 * 0.1
+        elif x.op in ("search", "take"):
+            cost += x.size * (2 if x.op == "take" else 3 * x.args[0].size.bit_length())
         elif x.args and x.op != "index":
             cost += max(x.size, x.args[0].size) * _MOVE_COST
     return Kernel(output, max([1, *(x.size for x in nodes if x.op != "array")]), cost, tables)
@@ -103,8 +105,12 @@ class Staged:
 
     def select(self, which: np.ndarray | slice) -> "Staged":
         """Some of the problems, in this order."""
-        arrays = tuple(a if a.shape[-2] == 1 else a[..., which, :] for a in self.arrays)
-        return Staged(self.kernel, self.scalars[:, which], arrays, self.capacities)
+
+        def chosen(a: np.ndarray) -> np.ndarray:
+            return a[..., which, :] if isinstance(which, slice) else a.take(which, axis=-2)
+
+        arrays = tuple(a if a.shape[-2] == 1 else chosen(a) for a in self.arrays)
+        return Staged(self.kernel, chosen(self.scalars), arrays, self.capacities)
 
     def with_numpy(self, points: np.ndarray) -> np.ndarray:
         """Evaluate a kernel that has no row sums at points ``(d, problems, n)``."""

@@ -5,13 +5,14 @@ The sum is pushed down through additions, products and masks until it meets one 
 - What depends on the data alone is summed once a data set.
 - What depends on the point alone is multiplied by a summed weight: a sufficient statistic.
 - The square of a linear form is summed through a QR factor of its columns.
+- Rows that only fall on either side of a parameter are summed from running totals, in `steps`.
 - Any other elementwise part becomes a "rowsum" over a table of its distinct rows.
 - What is left, such as the output of a scan, is summed as it stands.
 """
 
 import math
 
-from jaxbayes.kernel import shapes
+from jaxbayes.kernel import shapes, steps
 from jaxbayes.kernel.build import (
     MAX_DEPTH,
     ONE,
@@ -23,7 +24,7 @@ from jaxbayes.kernel.build import (
     nonzero,
 )
 from jaxbayes.kernel.graph import BOOL, Node, Shape, copy, node, walk
-from jaxbayes.kernel.linear import Form, factors, linear_form
+from jaxbayes.kernel.linear import Form, factors, is_operand, linear_form, row_work
 from jaxbayes.kernel.ops import ELEMENTWISE
 
 _MAX_PARTS = 500
@@ -78,7 +79,7 @@ def _total(x: Node) -> Node:
             parts.append(make("times", _sum(weight, shape), coefficient))
         elif atom.op == "square" and linear_form(factors(atom.args[0]).rest, forms):
             parts.append(make("mul", coefficient, _squares(atom.args[0], weight, shape, forms)))
-        elif all(y.op in ELEMENTWISE for y in _row_work(atom)):
+        elif all(y.op in ELEMENTWISE for y in row_work(atom)):
             blocks[atom, coefficient] = weight
         else:
             weighted = broadcast(make("times", weight, make("mul", coefficient, atom)), shape)
@@ -86,8 +87,20 @@ def _total(x: Node) -> Node:
                 parts.extend(shapes.element(weighted, i) for i in range(weighted.size))
             else:
                 parts.append(_sum(weighted, shape))
-    parts.extend(_rowsum(group, shape) for group in _groups(blocks))
+    parts.extend(_by_steps(blocks, shape) or (_rowsum(group, shape) for group in _groups(blocks)))
     return combine("add", sorted(parts, key=lambda part: part.varies))
+
+
+def _by_steps(blocks: dict[Atom, Node], shape: Shape) -> list[Node]:
+    """The sums of these atoms from running totals, or none unless that spares the whole loop."""
+    parts = []
+    for (atom, coefficient), weight in (
+        blocks.items() if math.prod(shape) >= steps.LEAST_ROWS else ()
+    ):
+        if (total := steps.step_sum(atom, weight, shape, _atoms)) is None:
+            return []
+        parts.append(make("mul", coefficient, total))
+    return parts
 
 
 def _atoms(x: Node) -> dict[Atom, Node]:
@@ -146,16 +159,8 @@ def _squares(x: Node, weight: Node, shape: Shape, forms: dict[Node, Form | None]
     return combine("add", (make("square", length) for length in lengths))
 
 
-def _is_operand(x: Node) -> bool:
-    return x.size == 1 or not x.varies
-
-
-def _row_work(x: Node) -> list[Node]:
-    return [y for y in walk([x], _is_operand) if not _is_operand(y)]
-
-
 def _columns(*outputs: Node) -> list[Node]:
-    return [y for y in walk(outputs, _is_operand) if y.size != 1 and not y.varies]
+    return [y for y in walk(outputs, is_operand) if y.size != 1 and not y.varies]
 
 
 def _groups(atoms: dict[Atom, Node]) -> list[dict[Atom, Node]]:
@@ -165,7 +170,7 @@ def _groups(atoms: dict[Atom, Node]) -> list[dict[Atom, Node]]:
     """
     groups: dict[tuple[frozenset[Node], Node | None], dict[Atom, Node]] = {}
     costly = {
-        atom: next((y for y in _row_work(atom[0]) if ELEMENTWISE[y.op][2] >= 0.5), None)
+        atom: next((y for y in row_work(atom[0]) if ELEMENTWISE[y.op][2] >= 0.5), None)
         for atom in atoms
     }
     for atom in sorted(atoms, key=lambda atom: costly[atom] is None):
@@ -177,7 +182,7 @@ def _groups(atoms: dict[Atom, Node]) -> list[dict[Atom, Node]]:
 
 
 def _hoist_division(x: Node) -> Node:
-    if x.op == "div" and x.size != 1 and _is_operand(x.args[1]):
+    if x.op == "div" and x.size != 1 and is_operand(x.args[1]):
         return make("mul", x.args[0], make("div", ONE, x.args[1]))
     return x
 
@@ -192,7 +197,7 @@ def _rowsum(group: dict[Atom, Node], shape: Shape) -> Node:
         column: nonzero(place) if column.dtype == BOOL else place
         for column, place in zip(columns, places)
     }
-    scalars = [y for y in walk(atoms, _is_operand) if y.size == 1 and not is_embedded(y)]
+    scalars = [y for y in walk(atoms, is_operand) if y.size == 1 and not is_embedded(y)]
     scalars = list(dict.fromkeys(scalars + [c for _, c in group if not is_embedded(c)]))
     replacements |= {y: node("slot", (), (i,), (), y.dtype) for i, y in enumerate(scalars)}
     body = ZERO

@@ -1,6 +1,6 @@
-"""The two summaries of data that row sums run on: a table of distinct rows, and a QR factor.
+"""The summaries of data that row sums run on: distinct rows, a QR factor, and running totals.
 
-Both take weighted columns that broadcast to the shape of the rows, and serve a batch of data sets
+They take weighted columns that broadcast to the shape of the rows, and serve a batch of data sets
 at once. A row of weight zero is ignored, whatever it holds.
 """
 
@@ -108,4 +108,35 @@ def factor(shape: tuple[int, ...], *columns: np.ndarray) -> np.ndarray:
     return result
 
 
-OPERATIONS: dict[str, Callable[..., np.ndarray]] = {"distinct": distinct, "factor": factor}
+def order(column: np.ndarray) -> np.ndarray:
+    return np.argsort(column, axis=0, kind="stable")
+
+
+def running(side: int, order: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+    """Totals over the first k rows in this order or, on side 1, over the rest, for every k.
+
+    They are those of the weights and, if there is a second column, its weighted mean and its sum of
+    squares about that mean, by Welford's recurrence.
+    """
+    step = -1 if side else 1
+    weights, *rest = (np.take_along_axis(x, order, axis=0)[::step] for x in columns)
+
+    def from_zero(x: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.zeros((1, *x.shape[1:])), np.cumsum(x, axis=0)])
+
+    totals = [from_zero(weights)]
+    for values in rest:
+        weights, values = np.broadcast_arrays(weights, values)
+        origin = np.nan_to_num(np.take_along_axis(values, (weights != 0).argmax(axis=0)[None], 0))
+        values = np.where(weights == 0, 0, values - origin)
+        mean = from_zero(weights * values) / np.maximum(totals[0], 1e-300)
+        totals += [mean + origin, from_zero(weights * (values - mean[:-1]) * (values - mean[1:]))]
+    return np.stack(np.broadcast_arrays(*totals))[:, ::step]
+
+
+OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
+    "distinct": distinct,
+    "factor": factor,
+    "order": order,
+    "running": running,
+}

@@ -10,6 +10,7 @@ import numpy as np
 from jaxbayes.density import Axis, Density
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.kernel.dispatch import Runner
+from jaxbayes.kernel.noise import noise
 from jaxbayes.kernel.product import product_sums
 from jaxbayes.kernel.program import Staged, join
 
@@ -103,6 +104,15 @@ class Batch:
             noise = np.where(bends < 1e50, bends, 0).max(axis=-1) / 4
             size = self._magnitude(points, which)
             return noise + np.where(np.isfinite(size), size, 0) * _EPSILON / 2
+
+    def noise(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        """Like `rounding`, but slower, and it sees cancellation inside the model's expressions."""
+        points = np.asarray(points, float)
+        if self.count == 1:
+            found = noise(self._density, points.reshape(len(points), 1, -1))
+        else:
+            found = noise(self._density if which is None else self._density.select(which), points)
+        return np.maximum(found.reshape(points.shape[1:]), self.rounding(points, which))
 
     @cached_property
     def _magnitude(self) -> Runner:

@@ -2,6 +2,7 @@
 
 That is wherever a comparison, an absolute value, a maximum or a minimum changes side, if what it
 tests is one scalar parameter times data plus data: a change point, or the centre of Laplace noise.
+The middles of the components of a mixture prior count too, so that a search visits them.
 """
 
 from jaxbayes.kernel import shapes
@@ -9,6 +10,12 @@ from jaxbayes.kernel.build import MAX_DEPTH, ONE, ZERO, core, make
 from jaxbayes.kernel.graph import Node, walk
 from jaxbayes.kernel.margins import clauses
 from jaxbayes.model.plan import Plan
+
+_SIDED = ("lt", "le", "max", "min", "abs", "sign")
+_ROUGH = (
+    *("floor", "ceil", "rint", "trunc", "rem", "atan2", "foreign"),
+    *("argmax", "argmin", "reduce_max", "reduce_min"),
+)
 
 Line = tuple[Node, Node, Node]
 """A scalar parameter, its slope and an offset."""
@@ -43,6 +50,19 @@ def _line(x: Node, sign_only: bool = True) -> Line | None:
     )
 
 
+def is_smooth(plan: Plan) -> bool:
+    """Whether the density is sure to have no jump or kink inside the ranges of its parameters."""
+    ends = [x for latent in plan.reading.latents.values() for x in (latent.low, latent.high) if x]
+    conditions = (
+        plan.layout.at_point(ok) for t in plan.terms for ok in plan.conditions(t).values()
+    )
+    if any(x.varies for x in [*ends, *(part for ok in conditions for part in clauses(ok))]):
+        return False
+    joint = any(latent.free is not None for latent in plan.reading.latents.values())
+    nodes = walk((plan.row_log_prob(term) for term in plan.terms), lambda x: not x.varies)
+    return not joint and not any(x.varies and x.op in _SIDED + _ROUGH for x in nodes)
+
+
 def break_nodes(plan: Plan) -> dict[int, list[Node]]:
     """For each axis that has any, nodes of the data that hold its breaks, as coordinates."""
     layout, latents = plan.layout, plan.reading.latents
@@ -54,14 +74,17 @@ def break_nodes(plan: Plan) -> dict[int, list[Node]]:
     ]
     roots: dict[Node, list[Node]] = {}
     for x in walk(outputs, lambda x: not x.varies):
-        if x.varies and x.op in ("lt", "le", "max", "min", "abs", "sign"):
+        if x.varies and x.op in _SIDED:
             line = _line(make("sub", *x.args) if len(x.args) == 2 else x.args[0])
             if line is not None:
                 roots.setdefault(line[0], []).append(make("div", make("neg", line[2]), line[1]))
     found: dict[int, list[Node]] = {}
-    for block in layout.blocks if roots else ():
+    for block in layout.blocks:
         latent = latents[block.site]
+        marks = [x for x in map(free, latent.landmarks) if not x.varies]
+        if not (roots or marks):
+            continue
         for axis, element in enumerate(() if latent.discrete else block.elements, block.start):
-            for root in roots.get(shapes.element(latent.value, element), ()):
+            for root in marks + roots.get(shapes.element(latent.value, element), []):
                 found.setdefault(axis, []).append(layout.coordinate(latent, element, root))
     return found

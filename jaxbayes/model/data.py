@@ -95,6 +95,8 @@ def clean(name: str, value: Any) -> Any:
     """A private copy of one argument."""
     if type(value) in (int, float, bool, str) or value is None:
         return value
+    if type(value) is np.ndarray:
+        return _array(name, value)
     if isinstance(value, np.generic) and value.dtype.kind in _KINDS:
         return value.item()
     if isinstance(value, Mapping):
@@ -135,7 +137,9 @@ def _array(name: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "O":
         items = [_item(name, i, item) for i, item in enumerate(array.ravel().tolist())]
         array = np.array(items).reshape(array.shape)
-    kind = "f" if jax.dtypes.issubdtype(array.dtype, np.floating) else array.dtype.kind
+    kind = array.dtype.kind
+    if kind == "V" and jax.dtypes.issubdtype(array.dtype, np.floating):  # such as bfloat16
+        kind = "f"
     if kind not in _KINDS:
         what = {"U": "text", "S": "text", "M": "dates", "m": "durations"}.get(kind, array.dtype)
         raise DataError(

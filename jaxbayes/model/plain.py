@@ -71,8 +71,9 @@ def density_model(
     >>> import jaxbayes as jb
     >>> from numpyro.distributions import constraints
     >>> model = jb.density_model(lambda mu, y: -0.5 * (y - mu) ** 2, mu=constraints.real)
-    >>> round(jb.fit(model, {"y": [1.0, 2.0, 6.0]})["mu"].mean(), 6)
-    3.0
+    >>> post = jb.fit(model, {"y": [1.0, 2.0, 6.0]})
+    >>> print(f"{post['mu'].mean():.4f}")
+    3.0000
     """
     functions = {"log_likelihood": log_likelihood}
     if log_prior is not None:

@@ -68,6 +68,8 @@ class Latent:
     log_jacobian: Any = None
     moving: tuple[int, ...] | None = field(default=None, metadata=_STATIC)
     """The flat elements that are not constant, if some are, as in a Cholesky factor."""
+    landmarks: Any = ()
+    """Arrays of values at which the prior may have a narrow peak."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,10 @@ class Recorder(Messenger):
                 0.0, jnp.expand_dims(getattr(support, "upper_bound", math.inf), -1)
             )
         if ends is not None:
-            return Latent(discrete, exact is not None, proper, value, *ends, supports.typical(fn))
+            typical, landmarks = supports.typical(fn), supports.landmarks(fn)
+            return Latent(
+                discrete, exact is not None, proper, value, *ends, typical, landmarks=landmarks
+            )
         try:
             shape = transforms.biject_to(fn.support).inverse_shape(value.shape)
         except NotImplementedError:
@@ -217,19 +222,8 @@ class Recorder(Messenger):
         free = latent(self._anchor, (name, "free"), tuple(shape), float)
         constrained, log_jacobian = supports.constrain(fn.support, free)
         whole = not supports.is_plain_transform(base) or _fills_domain(root, base)
-        return Latent(
-            False,
-            whole,
-            proper,
-            value,
-            None,
-            None,
-            None,
-            free,
-            constrained,
-            log_jacobian,
-            _moving(support, value.shape),
-        )
+        joint = {"free": free, "constrained": constrained, "log_jacobian": log_jacobian}
+        return Latent(False, whole, proper, value, moving=_moving(support, value.shape), **joint)
 
 
 def _fills_domain(root: Any, fn: Any) -> bool:

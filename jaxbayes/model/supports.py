@@ -134,6 +134,16 @@ def constrain(constraint: Any, free: Any) -> tuple[Any, Any]:
     return value, jnp.sum(transform.log_abs_det_jacobian(free, value))
 
 
+def landmarks(fn: Any) -> list[Any]:
+    """The middles of a mixture's components, any of which may be too narrow for a scan to find."""
+    fn = unwrapped(fn)
+    if isinstance(fn, dist.MixtureSameFamily):
+        return [typical(fn.component_distribution)[1]]
+    if isinstance(fn, dist.MixtureGeneral):
+        return [typical(component)[1] for component in fn.component_distributions]
+    return []
+
+
 def typical(fn: Any) -> tuple[Any, Any, Any]:
     """A low, a middle and a high value of a distribution, any of which may be NaN."""
     fn = unwrapped(fn)

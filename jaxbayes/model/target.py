@@ -23,7 +23,7 @@ from jaxbayes.kernel.margins import margin
 from jaxbayes.kernel.program import Program
 from jaxbayes.model import diagnose
 from jaxbayes.model.batch import Batch, stack
-from jaxbayes.model.breaks import break_nodes
+from jaxbayes.model.breaks import break_nodes, is_smooth
 from jaxbayes.model.data import Model
 from jaxbayes.model.functions import Function, unknown_name, user_node
 from jaxbayes.model.held import also_held, held_input, held_values
@@ -155,6 +155,15 @@ class Target(Batch):
         inputs = {x: v[..., min(problem, v.shape[-2] - 1), None, :] for x, v in self.inputs.items()}
         found = np.concatenate([part.ravel() for part in derived[key][axis](inputs)])
         return np.unique(found[np.isfinite(found)])
+
+    def is_smooth_within(self, low: np.ndarray, high: np.ndarray) -> bool:
+        """Whether the density is sure to have no jump or kink in a box of the scalars' values."""
+        derived, key = self.plan.reading.derived, ("smooth", self.plan.options)
+        if key not in derived:
+            derived[key] = is_smooth(self.plan)
+        return derived[key] and bool(
+            (low >= self._box[2].T).all() and (high <= self._box[3].T).all()
+        )
 
     # Rows.
 
