@@ -159,7 +159,7 @@ def _check_tol(tol: Any) -> None:
 
 
 class _Progress:
-    """Counts evaluations. The bar is made only when it is due, as that takes longer than some fits."""
+    """Counts evaluations. The bar is made only when due, as that takes longer than some fits."""
 
     def __init__(self, wanted: bool | None) -> None:
         if wanted is not None and not isinstance(wanted, bool):

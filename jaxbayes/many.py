@@ -129,7 +129,7 @@ def _on_lattices(
                 return batch.density.values(points, on.which[rows])[at]
 
             tables[:, scalar, 2:] = slices.quantiles(batch.density, lattice, family, q, aim)
-        whole = ~np.isnan(tables).any(axis=(1, 2))
+        whole = np.ravel(~np.isnan(tables).any(axis=(1, 2)))
         found += [(batch.positions[i], x) for i, x, ok in zip(problems, tables, whole) if ok]
     return found
 

@@ -1,4 +1,4 @@
-"""What a user holds: a target and its grid, with each question passed on to where it is answered."""
+"""What a user holds: a target and its grid, with each question passed on to its own module."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -212,8 +212,8 @@ class Posterior:
     def sensitivity(self, *, power: float | None = None) -> "pd.DataFrame":
         """How each mean and sd moves, in posterior sds, as the prior or likelihood gets a power.
 
-        By default the columns are slopes against the log of the power, at 1. Given a ``power``, they
-        are the moves that it makes. ``reading`` says in words whether prior and data conflict.
+        By default the columns are slopes against the log of the power, at 1. Given a ``power``,
+        they are the moves that it makes. ``reading`` says in words whether prior and data conflict.
         """
         return sensitivity(self._solved, power)
 
@@ -222,8 +222,8 @@ class Posterior:
     ) -> "pd.DataFrame":
         """The expected ``information_gain``, in nats, of observing the outcome at each candidate.
 
-        Each candidate is an input like that of `predict`, or a row of a DataFrame. The gain is about
-        the parameters named in ``about``, and by default about them all.
+        Each candidate is an input like that of `predict`, or a row of a DataFrame. The gain is
+        about the parameters named in ``about``, and by default about them all.
         """
         return next_test(self._solved, candidates, about)
 
@@ -252,7 +252,7 @@ class Posterior:
         return pd.DataFrame(found.quantiles(index.to_numpy(), q), index=index, columns=columns)
 
     def to_arviz(self, *, draws: int = 4000, seed: int = 0) -> Any:
-        """Independent draws, their pointwise log likelihood and the data, for the installed ArviZ."""
+        """Independent draws, their log likelihood by row and the data, for the installed ArviZ."""
         from jaxbayes.analysis.arviz import to_arviz
 
         return to_arviz(self._solved, draws, seed)

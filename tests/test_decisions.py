@@ -76,7 +76,7 @@ def test_the_average_of_the_links():
 
 
 def test_a_point_null_by_conditioning():
-    data, post, mean, cov = linear_case(2)
+    _, post, mean, cov = linear_case(2)
     fits = {"free": post, "null": post.condition(**{"w[0]": 0.0})}
     ratio = stats.norm(mean[0], np.sqrt(cov[0, 0])).logpdf(0) - stats.norm(0, 3).logpdf(0)
     assert jb.compare(fits)["log_evidence"].diff()["null"] == pytest.approx(ratio, abs=2e-6)
@@ -108,7 +108,7 @@ def test_an_improper_prior_has_no_bayes_factor_but_has_loo():
     assert table[["bayes_factor", "probability"]].isna().all(axis=None)
     assert "improper" in table.loc["flat", "note"]
     assert table.loc["flat", "elpd_loo"] == pytest.approx(ANSWERS["challenger.loo"], abs=1e-6)
-    with pytest.raises(jb.JaxBayesError, match="'flat'.*improper"):
+    with pytest.raises(jb.JaxBayesError, match=r"'flat'.*improper"):
         jb.average(fits)
 
 

@@ -100,7 +100,7 @@ class Average:
         return dict(self._probabilities)
 
     def derive(self, functions: Mapping[Any, Callable[..., Any]]) -> Marginal:
-        """The averaged `Marginal` of one quantity, given by name the function for it in each model."""
+        """The averaged `Marginal` of one quantity, given its function in each model, by name."""
         if not isinstance(functions, Mapping) or functions.keys() != self._probabilities.keys():
             raise JaxBayesError(
                 f"Give a mapping with one function for each of {list(self._probabilities)}: "

@@ -58,7 +58,7 @@ def compare(
     reasons = [
         f"no Bayes factor: {IMPROPER}"
         if not ok
-        else left_out and f"no probability: the prior of {left_out[0]!r} is improper"
+        else f"no probability, beside the improper prior of {left_out}" * bool(left_out)
         for ok in proper
     ]
     columns = {
@@ -95,11 +95,9 @@ def log_evidence(solved: Solved) -> float:
 
 
 def probabilities(names: list[Any], evidence: np.ndarray, prior: Any) -> np.ndarray:
+    odds = np.asarray(np.ones(len(names)) if prior is None else prior)
     if hasattr(prior, "keys"):
-        given = [prior[name] for name in names] if set(prior.keys()) == set(names) else []
-    else:
-        given = np.ones(len(names)) if prior is None else prior
-    odds = np.asarray(given)
+        odds = np.array([prior[name] for name in names] if set(prior.keys()) == set(names) else [])
     if not (
         odds.shape == evidence.shape
         and odds.dtype.kind in "iuf"
@@ -107,7 +105,7 @@ def probabilities(names: list[Any], evidence: np.ndarray, prior: Any) -> np.ndar
         and 0 < odds.sum() < np.inf
     ):
         raise JaxBayesError(
-            f"prior must give each of {names} a number of zero or more, not all zero, but is {prior!r}."
+            f"prior must give each of {names} odds of zero or more, not all zero, but is {prior!r}."
         )
     logs = evidence + np.log(odds, where=odds > 0, out=np.full(len(odds), -np.inf))
     weights = np.exp(logs - logs.max())
@@ -155,24 +153,18 @@ def _alike(a: Target, b: Target) -> bool:
         if not np.array_equal(np.sort(first), np.sort(second)):
             return False
     # The rows may be in another order, if the columns that both have were reordered with them.
-    shared = [name for name, x in a.data.items() if isinstance(x, np.ndarray) and name in b.data]
-    if not shared:
-        scalars = [a.data[name] == b.data[name] for name in a.data if name in b.data]
-        return (first is not None and second is not None) or (
-            all(scalars) and a.data.keys() == b.data.keys()
-        )
-    if any(np.shape(a.data[name]) != np.shape(b.data[name]) for name in shared):
-        return False
-    length = max(len(np.atleast_1d(a.data[name])) for name in shared)
-    tables = [
-        np.column_stack(
-            [
-                np.reshape(x.data[k], (length, -1))
-                for k in shared
-                if len(np.atleast_1d(a.data[k])) == length
-            ]
-        )
-        for x in (a, b)
-    ]
-    ordered = [table[np.lexsort(table.T)] for table in tables]
-    return np.array_equal(*ordered, equal_nan=True)
+    mine, theirs = (
+        [k for k, x in t.data.items() if isinstance(x, np.ndarray) and x.ndim] for t in (a, b)
+    )
+    if not (shared := [name for name in mine if name in theirs]):
+        seen = first is not None and second is not None
+        return seen or (not mine and not theirs and a.data == b.data)
+    return np.array_equal(_sorted_rows(a, shared), _sorted_rows(b, shared), equal_nan=True)
+
+
+def _sorted_rows(target: Target, names: list[str]) -> np.ndarray:
+    """The longest of these arguments side by side, with their rows in sorted order."""
+    columns = [np.asarray(target.data[name]) for name in names]
+    length = max(map(len, columns))
+    table = np.column_stack([x.reshape(length, -1) for x in columns if len(x) == length])
+    return table[np.lexsort(table.T)]

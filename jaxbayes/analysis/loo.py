@@ -1,9 +1,9 @@
 """Exact leave-one-out.
 
-The density of a row given the others is the harmonic mean of its likelihood over the posterior. That
-holds only if the grid covers the posterior without the row. Three checks look for rows where it does
-not: one that holds in a tail, one that sets an edge, and one that suppresses a distant peak. Those
-rows are fitted afresh.
+The density of a row given the others is the harmonic mean of its likelihood over the posterior,
+provided that the grid covers the posterior without the row. Three checks look for rows where it
+does not: one that holds in a tail, one that sets an edge, and one that suppresses a distant peak.
+Those rows are fitted afresh.
 """
 
 import warnings

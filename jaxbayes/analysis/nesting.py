@@ -21,7 +21,7 @@ MOST_NODES = 2**20
 def nested_rules(
     solved: Solved, outer: np.ndarray | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
-    """Points ``(d, a, b)`` whose outer axes vary only with a, their weights, and the mass missed."""
+    """Points ``(d, a, b)`` whose outer axes vary only with a, their weights, and the mass lost."""
     target, (some, weights) = solved.target, solved.sketch
     outer = np.ones(len(target.axes), bool) if outer is None else outer
     whole = np.array([axis.kind == "integer" for axis in target.axes])
@@ -35,7 +35,7 @@ def nested_rules(
     for level in range(8):
         sides = []
         for side in (outer, ~outer):
-            z, logs = _offsets(np.count_nonzero(side & ~whole), level, len(order) > FEW)
+            z, logs = _offsets(int(np.sum(side & ~whole)), level, len(order) > FEW)
             listed = (
                 np.unique(solved.nodes[0][side & whole], axis=1)
                 if (side & whole).any()

@@ -92,7 +92,7 @@ def _gains(predictor: Predictor, outer: np.ndarray | None) -> np.ndarray:
             site = predictor.mixtures(name)
             if site is None or "joined" in site.aspects:
                 raise JaxBayesError(
-                    f"next_test needs outcomes that are independent given the parameters, but those "
+                    "next_test needs outcomes that are independent given the parameters, but those "
                     f"of {name!r} depend on each other, on another outcome or on a new effect."
                 )
             for some in blocks(outcome.value.size * len(problems)):
@@ -130,7 +130,7 @@ def _gains(predictor: Predictor, outer: np.ndarray | None) -> np.ndarray:
         problems = problems[again]
     if np.isinf(result).any():
         raise AccuracyError(
-            f"A candidate has {len(elements)} outcomes, with over {MOST_CELLS:,} joint values to sum "
+            f"A candidate has {len(elements)} outcomes, and over {MOST_CELLS:,} joint values to sum "
             "over. Rate fewer rows at a time, or observe their total, as with a Binomial."
         )
     return result
@@ -157,7 +157,7 @@ def _shortfall(cells: list[Cells], masses: np.ndarray, widths: np.ndarray) -> np
 def _about_all(predictor: Predictor, name: str, cells: list[Cells]) -> tuple[np.ndarray, ...]:
     """The cells' predictive masses, the mean entropy given every parameter, and two errors.
 
-    The first is that of cells too wide for the outcome's own noise, and the second that of the rule.
+    The first is that of cells too wide for the outcome's own noise, and the second the rule's.
     """
     solved, (first, *rest) = predictor.solved, cells
     count, size = len(first.members), math.prod(len(each.values) for each in cells)

@@ -1,7 +1,7 @@
 """How the posterior moves as the prior, or the likelihood, is raised to a power.
 
-The slope of a posterior mean against the log of that power is the covariance of the quantity with the
-log of the part that is raised, so it needs no refit.
+The slope of a posterior mean against the log of that power is the covariance of the quantity with
+the log of the part that is raised, so it needs no refit.
 """
 
 import numbers
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 COLUMNS = ["prior_mean", "prior_sd", "likelihood_mean", "likelihood_sd"]
 NOTABLE = 0.1
-"""A slope, in sds, that is worth a mention: that of an sd whose prior has a fifth of the precision."""
+"""A slope worth a mention, in sds: that of an sd whose prior has a fifth of the precision."""
 CONFLICT = 2.0
 """The joint sds between the centres of the prior and the likelihood, from which they disagree."""
 

@@ -102,12 +102,12 @@ def _tails(fn: Any, x: Any) -> tuple[Any, Any]:
         return apply("log1mexp", jnp.minimum(above, 0.0)), above
     if isinstance(fn, dist.MixtureSameFamily | dist.MixtureGeneral):
         if isinstance(fn, dist.MixtureSameFamily):
-            parts = _tails_anywhere(fn.component_distribution, x)
+            below, above = _tails_anywhere(fn.component_distribution, x)
         else:
             each = [_tails_anywhere(one, x) for one in fn.component_distributions]
-            parts = tuple(jnp.stack(jnp.broadcast_arrays(*side), -1) for side in zip(*each))
+            below, above = (jnp.stack(jnp.broadcast_arrays(*side), -1) for side in zip(*each))
         shares = families.log_shares(fn.mixing_distribution)
-        return families.log_sum(shares + parts[0]), families.log_sum(shares + parts[1])
+        return families.log_sum(shares + below), families.log_sum(shares + above)
     return log_tails(fn, x)
 
 
@@ -139,7 +139,7 @@ def _moments(fn: Any) -> tuple[Any, Any]:
     base = fn.base_dist
     if not isinstance(base, dist.Normal):
         raise NotImplementedError
-    first = second = 0.0
+    first = second = jnp.zeros(())
     for sign, end in zip((1, -1), bounds):
         if end is not None:
             height = sign * jnp.exp(pointwise(fn, end)[0])
@@ -154,7 +154,7 @@ def law_aspects(fn: Any, x: Any) -> dict[str, Any]:
     if each is None:
         return {}
     part = pointwise(each, jnp.broadcast_to(x, each.batch_shape))
-    valid = True
+    valid: Any = True
     for condition in part.arguments.values():
         valid = apply("and", valid, condition)
     found = {"log_prob": jnp.where(part.support, part.log_prob, -math.inf), "valid": valid}

@@ -1,8 +1,8 @@
 """Evaluate chosen elements of an array expression, at a cost that does not grow with its size.
 
 The choice of element is pushed down through the graph until it meets data, which become columns
-with one entry for each element. What is left is a scalar expression. The elements then lie along the
-graph's axis of problems, so any of them can be evaluated together, each at its own points.
+with one entry for each element. What is left is a scalar expression. The elements then lie along
+the graph's axis of problems, so any of them can be evaluated together, each at its own points.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ _PIECE = 1 << 16
 
 
 class _Picker:
-    """Makes the scalar node of some positions, one for each member, in the problem of that member."""
+    """Makes the scalar node of some positions, one for each member, in its own problem."""
 
     def __init__(
         self, inputs: Inputs, problem: np.ndarray, column: Callable[[np.ndarray], Node]
@@ -95,7 +95,7 @@ def element(x: Node, flat: int, inputs: Inputs) -> Node:
 
 
 class Elements:
-    """The elements of a node, numbered flat, and problem after problem if the inputs are a batch."""
+    """The elements of a node, numbered flat, and problem after problem for a batch of inputs."""
 
     def __init__(self, x: Node, inputs: Inputs, problems: int = 1) -> None:
         self.count, self._size = x.size * problems, x.size

@@ -24,7 +24,7 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
     placeholders: frozenset[str]
     rows: dict[int, int | None]
-    """The new number of rows for each fitted number that has changed; None is one row, unwrapped."""
+    """The new number of rows, by the fitted number. None is one row that has no axis of its own."""
 
 
 def _length(value: Any) -> int | None:
@@ -78,14 +78,14 @@ class Completer:
                     )
                 if name in self.pooled and not np.array_equal(value, self.fitted[name]):
                     raise DataError(
-                        f"The model pools {name!r} over its rows, as by centring it on its own mean, "
+                        f"The model pools {name!r} over its rows, as by centring on its own mean, "
                         "so new rows would change what the parameters mean. Compute that value "
                         "outside the model, and pass it as an argument."
                     )
         return new
 
     def attempts(self, data: Any) -> Iterator[Call]:
-        """Ways to call the model at these inputs, of which the first that runs is the one to use."""
+        """Ways to call the model at these inputs, of which the first that runs is to be used."""
         new, rows = self._given(data), dict[int, int | None]()
         for name, value in new.items():
             before = _length(self.fitted.get(name))

@@ -25,7 +25,7 @@ PREDICTED = "the prediction"
 
 
 class _Tangled(Exception):
-    """An element depends on too many others, or on a site whose elements have no law of their own."""
+    """An element depends on too many others, or on one that has no law of its own."""
 
 
 def joint_target(

@@ -1,4 +1,4 @@
-"""A fitted model at new inputs: its outcomes and deterministic sites, as graphs of the fit's parameters.
+"""A fitted model at new inputs: its outcomes and deterministic sites, as graphs.
 
 The model is traced once for each shape of input, with every sample site given a leaf as its value.
 A leaf that is not a fitted parameter is unknown even at a point of the grid: an outcome, or the
@@ -87,11 +87,12 @@ def _describe(target: Target, key: Hashable, arguments: dict[str, Any], draws: b
 def _by_site(found: Reading) -> dict[str, dict[str, Node]]:
     """The aspects of each sample site, in the model's order."""
     if "aspects" not in found.derived:
-        found.derived["aspects"] = sites = {}
+        sites: dict[str, dict[str, Node]] = {}
         for label in found.sites:
             name, _, aspect = label.partition(_MARK)
             if name and aspect:
                 sites.setdefault(name, {})[aspect] = found.values[label]
+        found.derived["aspects"] = sites
     return found.derived["aspects"]
 
 
@@ -216,7 +217,7 @@ class Forecast:
 
 
 def _renamed(x: Node) -> Node:
-    """New data get leaves of their own, as a parameter's bounds may still refer to the fitted data."""
+    """New data get leaves of their own, as a parameter's bounds may refer to the fitted data."""
     return node("input", (), (("new", *x.params[0]),), x.shape, x.dtype)
 
 

@@ -23,7 +23,7 @@ def simulate(
     names: Iterable[str],
     element: int | None = None,
 ) -> dict[str, np.ndarray]:
-    """Joint draws ``(n, *shape)`` of some sites at points ``(d, n)``, or ``(n,)`` of one element."""
+    """Joint draws ``(n, *shape)`` of some sites at points (d, n), or ``(n,)`` of one element."""
     sites, n = forecast.sites, points.shape[1]
     out = {x: np.empty((n, *(sites[x].value.shape if element is None else ()))) for x in names}
     needed = forecast.unknowns([sites[name].value for name in out])

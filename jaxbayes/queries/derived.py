@@ -65,7 +65,7 @@ def refuse_nan(solved: Solved, values: np.ndarray, what: str) -> None:
 def _scalar(function: Function, remedy: str) -> Callable[[np.ndarray], np.ndarray]:
     if np.prod(function.shape) != 1:
         raise JaxBayesError(
-            f"The function must return a scalar, but its result has shape {function.shape}. {remedy}"
+            f"The function must return a scalar, but it has shape {function.shape}. {remedy}"
         )
     return lambda points: function(points).reshape(points.shape[1:])
 
@@ -115,7 +115,7 @@ def expect(solved: Solved, f: Callable[..., Any]) -> Any:
 
 
 def typical_sizes(solved: Solved, elements: Elements, what: str) -> np.ndarray:
-    """The rough mean absolute value of each element, none of which may be NaN where there is mass."""
+    """The rough mean size of each element, none of which may be NaN where there is mass."""
     sizes, (points, weights) = np.empty(elements.count), solved.sketch
     for some in blocks(elements.count):
         refuse_nan(solved, elements(solved.probes[:, None], some), what)

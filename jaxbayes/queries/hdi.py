@@ -108,7 +108,7 @@ def hdi(law: Law, prob: float) -> Pieces:
         return [(float(support[0]), float(support[1]))]
     x, _, _, turns = _outline(law, values, heights)
     start = np.linspace(turns[:-1], turns[1:], POINTS_A_SLOPE + 1).round().astype(int)
-    table, more = _Table(*np.zeros((2, 2)), np.array([0.0, 1.0])), x[np.unique(start)]
+    table, more = _Table(*np.zeros((3, 2))), x[np.unique(start)]
     for step in range(ROUNDS):
         table = _with(law, table, more)
         cell, part = _ends(table, prob, precision)

@@ -55,7 +55,7 @@ class Marginal:
 
     @property
     def error(self) -> float:
-        """The numerical error of the mean and sd, in sds. Central quantiles are within 10 times it."""
+        """The error of the mean and sd, in sds. Central quantiles are within ten times it."""
         return float(self._law.error)
 
     def mean(self) -> float:
@@ -147,7 +147,7 @@ def _numbers(x: ArrayLike) -> np.ndarray:
 def _elementwise(
     method: Callable[[np.ndarray], np.ndarray], x: ArrayLike, below: float, above: float
 ) -> Any:
-    """Apply a law's method to the finite elements, and give these values at minus and plus infinity."""
+    """Apply a law's method to the finite elements, and give these values at the infinities."""
     x = _numbers(x)
     finite = np.isfinite(x)
     result = np.where(x == np.inf, above, np.where(x == -np.inf, below, np.nan))

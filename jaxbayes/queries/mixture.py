@@ -24,7 +24,7 @@ SHORT_TABLE, LONG_TABLE = 32, 4096
 NARROW = 0.06
 """Noise below this share of the predictive spread, for each axis, makes a CDF too like a step."""
 FLOOR, FAINT, FEW_VALUES = 0.1, 1e-4, 4
-"""A density or a tail is found relative to the floor. If faint, and one of few, it keeps its digits."""
+"""A density or tail is found relative to the floor. If faint and one of few, it keeps its digits."""
 LEAST_LOG = -700.0
 """Below this the exponential is subnormal, and slow."""
 
@@ -53,7 +53,7 @@ class Mixtures:
         return self[aspect](self.solved.sketch[0][:, None], members)
 
     def support(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The widest bounds that any node gives. If they move with the point, they are not final."""
+        """The widest bounds that any node gives."""
         points = self.solved.nodes[0] if self.moving else self.solved.probes[:, :1]
         low, high = (self[end](points[:, None], members) for end in ("low", "high"))
         return np.fmin.reduce(low, axis=1), np.fmax.reduce(high, axis=1)
@@ -152,7 +152,7 @@ class Mixtures:
         return mean, np.where(np.isnan(mean), np.nan, unit * sd), error
 
     def table(self, members: np.ndarray, floor: float) -> tuple[np.ndarray, Estimate] | None:
-        """Values and their probabilities ``(members, values)``, if a discrete site is worth listing."""
+        """Values and their probabilities (members, values), if a discrete site is worth listing."""
         values = self.listing(members, SHORT_TABLE if "log_cdf" in self.aspects else LONG_TABLE)
         if values is None:
             return None

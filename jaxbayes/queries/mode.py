@@ -1,8 +1,8 @@
 """The highest point of a density, to nearly the precision of the floats.
 
 Climbers start from the best nodes of every part of the posterior. Newton's method on high-order
-differences then finishes a smooth summit, and a shrinking population finishes one on an edge, a kink
-or a pole. Integers move by trial, with the continuous coordinates polished anew for each.
+differences then finishes a smooth summit, and a shrinking population finishes one on an edge, a
+kink or a pole. Integers move by trial, with the continuous coordinates polished anew for each.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.grid.climb import climb, stencil
 from jaxbayes.grid.laws import quietly
-from jaxbayes.grid.peaks import EPS, LIMITS, admit, distinct
+from jaxbayes.grid.peaks import EPS, LIMITS, admit, distinct, triangular
 from jaxbayes.queries.solved import Solved
 
 STEP = 3e-3
@@ -25,7 +25,7 @@ JUMPS = 4.0 ** np.arange(6)
 
 @quietly
 def joint_mode(solved: Solved) -> np.ndarray:
-    """The point ``(d,)`` where the density in the model's own units, with no Jacobian, is highest."""
+    """The point (d,) where the density in the model's own units, with no Jacobian, is highest."""
     density = solved.target.tempered(jacobian=0)
     points = solved.nodes[0]
     heights = density.log_density(points)
@@ -50,7 +50,7 @@ def joint_mode(solved: Solved) -> np.ndarray:
 
 @quietly
 def highest(density: Density, starts: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, float]:
-    """The best summit reached from ``starts`` (p, d), in first steps of ``frame``, and its height."""
+    """The best summit reached from ``starts`` (p, d), by steps of ``frame``, and its height."""
     frames = np.repeat(frame[None], len(starts), axis=0)
     peaks = distinct(climb(density, np.zeros(len(starts), int), starts, frames), RIVALS)
     peaks = peaks.take(peaks.height >= peaks.height[0] - CLOSE)
@@ -74,7 +74,7 @@ def _over_integers(
     whole = np.array([axis.kind == "integer" for axis in density.axes])
     # With the integers first, a triangular frame parts their moves from the spread left at each.
     order = np.argsort(~whole, kind="stable")
-    lower = np.linalg.qr(frame[order].T, mode="r").T[np.argsort(order)]
+    lower = triangular(frame[order])[np.argsort(order)]
     ways, rest = lower[:, : whole.sum()], lower[:, whole.sum() :]
     ways = ways @ np.linalg.pinv(ways[whole])
     moves = np.vstack([np.zeros(len(point)), np.kron(np.r_[JUMPS, -JUMPS][:, None], ways.T)])

@@ -150,7 +150,7 @@ class Predictor:
 
     @quietly
     def rows(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
-        """Summary rows of some elements together, with NaN in those that need a law of their own."""
+        """Summary rows of some elements together, with NaN in those that need their own law."""
         site, rows = self.mixtures(name), np.full((len(members), 2 + len(q)), np.nan)
         if site is None or not 0 < q.min() <= q.max() < 1:
             return rows

@@ -1,7 +1,7 @@
 """Solve for many quantiles at once, when all that is known of each law is its CDF.
 
-Each solver is run twice: on a cheap and rough CDF from a guess, and then on the exact one from where
-the first run ended, which usually needs one evaluation.
+Each solver is run twice: on a cheap and rough CDF from a guess, and then on the exact one from
+where the first run ended, which usually needs one evaluation.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def continuous(
 
 
 def discrete(tail: Tail, q: np.ndarray, x: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """The least integers whose CDF reaches ``q``, by strides that double from ``x``, then halving."""
+    """The least integers whose CDF reaches ``q``, by doubling strides from ``x``, then halving."""
     upper, x, step = q > 0.5, np.rint(x), np.ceil(step)
     low, high = np.full(len(q), -np.inf), np.full(len(q), np.inf)
     rows = np.arange(len(q))

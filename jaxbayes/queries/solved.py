@@ -16,8 +16,7 @@ from jaxbayes.model.target import Target
 from jaxbayes.solve import AIM, GROUPED_AIM, WORST_USABLE, Tick, solve
 
 Columns = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Maps points ``(d, 1, n)`` and the indices ``(k,)`` of some quantities to their values ``(k, n)``, or
-``(each, k, n)`` for groups."""
+"""Maps points (d, 1, n) and indices (k,) to quantities (k, n), or to groups (each, k, n)."""
 
 EMPTY = -40.0
 """A node with a lower log weight than this holds no mass that any answer could show."""
