@@ -1,9 +1,9 @@
 """Refit a mixture to its own weighted nodes, on ever more of them, until the aim is within reach.
 
 The mixture is fitted to the posterior times the leverage of each point, so it looks hardest where
-an error would matter most. Each round lays fresh nodes, and only the last gives the answer. Mass that
-earlier rounds, the walks or the outskirts have seen, and that the last round does not cover, counts
-as error.
+an error would matter most. Each round lays fresh nodes, and only the last gives the answer. Mass
+that earlier rounds, the walks or the outskirts have seen, and that the last round does not cover,
+counts as error.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ WITHIN_REACH = 16.0
 RATE = 1.5
 """The nodes needed grow as about this power of the accuracy: Monte Carlo's would be 2."""
 LOST, COLLAPSED, UNEVEN = 0.005, 0.1, 0.6
-"""Effective shares of the nodes below which a scout is sent, a round is repeated, walks are taken."""
+"""Effective shares of the nodes that call for a scout, for a repeated round and for walks."""
 REPEATS = 12
 WORTH_SPLITTING = 1e9
 """Nanoseconds of expected work above which more parts may pay."""
@@ -157,7 +157,7 @@ def _heaviest(tally: Tally, sample: Sample) -> Sample:
 
 def _uncovered(tally: Tally, survey: Survey, seen: Sample) -> tuple[Sample, float]:
     """Known mass where the nodes are too sparse to have met it, and the error that it implies."""
-    points, logs = joined((seen[0], seen[1] - tally.log_evidence), survey.beyond(tally))
+    points, logs = joined((seen[0], seen[1] - tally.log_evidence), *survey.beyond(tally))
     points, logs = tally.unseen((points, logs))
     total = log_sum(logs)
     logs = logs - max(total + 2, 0)  # the next fit should heed these, and not be ruled by them

@@ -1,7 +1,7 @@
 """A smooth law through weighted values.
 
 The normal score of the CDF is a monotone cubic spline of the value, which for a Gaussian is a line.
-Knots are added only where it strays from the weighted values by more than their own noise, which the
+Knots are added only where it strays from the values by more than their own noise, which the
 scrambles measure. So the density is smooth in the bulk, and still follows a gap, an edge or a pole.
 """
 
@@ -20,6 +20,7 @@ from jaxbayes.grid.sobol.tally import CONFIDENCE
 SCORES = np.linspace(-6, 6, 1201)
 """The normal scores at which the spline is held to the values."""
 CENTRAL = np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975])
+MOST_KNOTS = 250
 NOISE = 3.0
 """The standard errors by which the spline may stray."""
 
@@ -53,6 +54,27 @@ class _Spline:
         return z + (x - inside) * slope, slope
 
 
+class _Ruler:
+    """The axis of the spline: the values, or their logarithms where they span many decades."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        sizes = np.sort(np.abs(x[x != 0]))
+        wide = len(sizes) and sizes[len(sizes) // 4] < 1e-6 * sizes[3 * len(sizes) // 4]
+        self.least = max(sizes[0], 1e-290) if wide else 0.0
+
+    def mark(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+        """Places on the axis, and their derivatives."""
+        if not self.least:
+            return x, 1.0
+        size = np.abs(x) + self.least
+        return np.sign(x) * (np.log(size) - np.log(self.least)), 1 / size
+
+    def value(self, t: np.ndarray) -> np.ndarray:
+        if not self.least:
+            return t
+        return np.sign(t) * np.exp(np.abs(t) + np.log(self.least)) * -np.expm1(-np.abs(t))
+
+
 class Curve:
     """The spline through ``values`` with ``weights``, both (SCRAMBLES, n), and its error."""
 
@@ -81,7 +103,9 @@ class Curve:
         near = np.exp(-0.5 * ((z[:, None] - z[::8]) / 0.15) ** 2)
         noise = np.sqrt(np.interp(z, z[::8], np.minimum(noise, 1) @ near / near.sum(axis=0)))
         self.seen = x[[0, -1]]
-        self.spline = _fit(at, z, NOISE * noise + 1e-4)
+        self.ruler = _Ruler(at)
+        marks, index = np.unique(self.ruler.mark(at)[0], return_index=True)
+        self.spline = _fit(marks, z[index], NOISE * noise[index] + 1e-4)
         central = np.interp(CENTRAL, levels, noise * np.exp(-z * z / 2)) / np.sqrt(2 * np.pi)
         self.error = _quantile_error(lambda q: np.interp(ndtri(q), z, at), CENTRAL, central)
 
@@ -123,7 +147,7 @@ def _fit(x: np.ndarray, z: np.ndarray, slack: np.ndarray) -> _Spline:
         order = np.lexsort((-miss, piece))
         worst = order[leading(piece[order])]
         worst = worst[miss[worst] > max(1, miss.max() / 4)]
-        if not len(worst):
+        if not len(worst) or len(knots) > MOST_KNOTS:
             break
         # Knots that crowd together would turn the noise between them into a bump.
         low, high = knots[piece[worst] - 1], knots[piece[worst]]
@@ -169,7 +193,9 @@ class CurveLaw(_Base):
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         curve, (low, high) = self._laid
-        return np.where(x < low, -np.inf, np.where(x >= high, np.inf, curve.spline(x)[0]))
+        return np.where(
+            x < low, -np.inf, np.where(x >= high, np.inf, curve.spline(curve.ruler.mark(x)[0])[0])
+        )
 
     @quietly
     def cdf(self, x: np.ndarray) -> np.ndarray:
@@ -182,8 +208,9 @@ class CurveLaw(_Base):
     @quietly
     def density(self, x: np.ndarray) -> np.ndarray:
         curve, (low, high) = self._laid
-        z, slope = curve.spline(x)
-        density = np.exp(-z * z / 2) * slope / np.sqrt(2 * np.pi)
+        mark, stretch = curve.ruler.mark(x)
+        z, slope = curve.spline(mark)
+        density = np.exp(-z * z / 2) * slope * stretch / np.sqrt(2 * np.pi)
         return np.where((x >= low) & (x <= high) & np.isfinite(x), density, 0)
 
     @quietly
@@ -200,10 +227,12 @@ class CurveLaw(_Base):
             width=1e-12 * (high - low),
             height=1e-11,
         )
-        return (x + (z - inside) / spline.slopes[np.where(z < inside, 0, -1)]).clip(*ends)
+        x += (z - inside) / spline.slopes[np.where(z < inside, 0, -1)]
+        return curve.ruler.value(x).clip(*ends)
 
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
         knots, x = self._laid[0].spline.x, self.ppf(OUTLINE_LEVELS)
         fine = np.interp(np.arange(0, len(knots) - 1, 1 / 8), np.arange(len(knots)), knots)
+        fine = self._laid[0].ruler.value(fine)
         x = np.union1d(x, fine[(fine > x[0]) & (fine < x[-1])])
         return x, self.density(x)

@@ -1,6 +1,6 @@
 """Find mass that a mixture does not cover yet. What is found guides a fit, and is never summed.
 
-Importance sampling sees only a little way past its own nodes, so alone it creeps along a thin ridge.
+Importance sampling sees only a little past its own nodes, so alone it creeps along a thin ridge.
 Short Metropolis walks follow the density itself. A scout comes in from the prior, since the highest
 density may lie far from the mass, as in the neck of a funnel.
 """

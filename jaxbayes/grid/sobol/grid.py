@@ -23,7 +23,7 @@ from jaxbayes.grid.sobol.curve import Curve, CurveLaw, quantiles
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
-from jaxbayes.grid.sobol.sample import Sample
+from jaxbayes.grid.sobol.sample import Sample, joined
 from jaxbayes.grid.sobol.start import start
 from jaxbayes.grid.sobol.survey import Survey
 from jaxbayes.grid.sobol.tally import CONFIDENCE, Goal, Tally
@@ -119,7 +119,7 @@ class SobolGrid:
         aim, tally = self._reachable, Tally(self.rule, goal, self.sizes)
         tally.wild += tails.poles(self.density, self.survey.peaks(), goal.function)
         self.survey.judge(tally)
-        missed = np.exp(tally.unseen(self.survey.beyond(tally))[1]).sum() > aim
+        missed = np.exp(tally.unseen(joined(*self.survey.beyond(tally)))[1]).sum() > aim
         if not missed and tally.count * (tally.error / aim) ** RATE < 2 * self._affordable:
             tally.refine(aim, self._affordable)
         elif missed or tally.error > 3 * aim:

@@ -33,6 +33,8 @@ def _strides(density: Density, axis: int, sign: int, centre: float, width: float
         away = np.append(away[(away < 100) | (away > 1e3)], LOG_MARKS - sign * centre)
     away = np.unique(np.minimum(away, abs(limit - centre)))
     away = away[away >= 4 * width]
+    if kind == "integer":
+        away = np.ceil(away)
     before = np.append(2 * width, away[:-1])
     length = away - before if kind == "log" else away * np.log(away / before)
     return np.array([centre + sign * away, np.log(length)])
@@ -47,7 +49,7 @@ def _sound(density: Density, points: np.ndarray, logs: np.ndarray) -> Sample:
 def straight(density: Density, draws: np.ndarray) -> Sample:
     """Points and log shares of the mass, on lines through a few of ``draws`` (d, m).
 
-    There is one along each axis, and one that swells all the unbounded axes together, as into a cone.
+    There is one along each axis, and one that swells all the unbounded axes, as into a cone.
     """
     centre, width = _bulk(draws)
     some = draws[:, None, len(draws[0]) // 8 :: len(draws[0]) // 4]
@@ -84,14 +86,14 @@ def _bulk(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def curved(density: Density, draws: np.ndarray, log_evidence: float) -> Sample:
-    """Points (d, n) and log shares of the mass, along the ridge of each continuous axis."""
+    """Points (d, n) and log shares of the mass, along the ridge of each axis that is not a switch."""
     smooth = [k for k, axis in enumerate(density.axes) if axis.kind != "integer"]
     found = [(np.empty((len(draws), 0)), np.empty(0))]
     if len(smooth) > 1:
         centre, width = _bulk(draws)
         offsets = (draws - centre[:, None]).clip(-3 * width[:, None], 3 * width[:, None])
         for axis, sign in _ends(density):
-            if axis in smooth:
+            if axis in smooth or width[axis] > 2:
                 free = [k for k in smooth if k != axis]
                 frame = triangular(offsets[[axis, *free]]) / np.sqrt(draws.shape[1])
                 strides = _strides(density, axis, sign, centre[axis], width[axis])

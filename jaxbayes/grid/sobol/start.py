@@ -1,7 +1,7 @@
 """The first mixture: a part on each peak that matters, once their symmetries have been followed up.
 
-Switched labels or signs multiply the peaks beyond what any scan can be sure to meet. So the images of
-every peak are climbed from in turn, until they lead nowhere new.
+Switched labels or signs multiply the peaks beyond what any scan can be sure to meet. So the images
+of every peak are climbed from in turn, until they lead nowhere new.
 """
 
 import re
@@ -45,8 +45,8 @@ def start(density: Density, peaks: Peaks) -> Mixture:
     order = np.argsort(-mass, kind="stable")
     if log_sum(mass[order[MOST_PARTS:]]) > log_sum(mass) + np.log(SPARED):
         raise AccuracyError(
-            f"The posterior has more than {MOST_PARTS} separate peaks, so no accuracy can be given. "
-            "If labels or signs can switch, fix them with an ordered vector or a positive prior."
+            f"The posterior has more than {MOST_PARTS} separate peaks, so no accuracy can be "
+            "given. If labels or signs can switch, fix them with an ordered or a positive support."
         )
     return Mixture.on_peaks(density, peaks.take(order[:MOST_PARTS]))
 

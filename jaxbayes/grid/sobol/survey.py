@@ -1,4 +1,4 @@
-"""What the outskirts say about a round: whether it is proper, which moments exist, what it missed."""
+"""What the outskirts say about a posterior: whether it is proper, and which moments exist."""
 
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from jaxbayes.grid.sobol.tally import Tally
 
 BULK = 7.0
 """In median absolute deviations."""
-HEAVY = 0.15
+HEAVY = 0.06
 """The share of a moment from beyond the bulk at which it may well not exist."""
 
 
@@ -29,21 +29,23 @@ class Survey:
     def curved(self) -> Sample:
         return outskirts.curved(self.density, self.draws, self.log_evidence)
 
-    def beyond(self, tally: Tally) -> Sample:
+    def beyond(self, tally: Tally) -> list[Sample]:
         """The outskirts, in as much detail as the tails of the quantities call for."""
         z = np.abs(tally.z(self.points))
         moment = z ** (1 + tally.goal.second) * np.exp(self.logs)
         remote = (moment * (z > (BULK if tally.goal.second else 3 * BULK))).sum(axis=1)
         if not (remote > HEAVY * moment.sum(axis=1)).any():
-            return self.straight
-        return joined(self.straight, self.curved)
+            return [self.straight]
+        return [self.straight, self.curved]
 
     def judge(self, tally: Tally) -> None:
         """Raise if the posterior is improper, and else tell the tally which moments diverge."""
-        points, logs = joined((self.points, self.logs), self.beyond(tally))
-        logs = logs - log_sum(logs)
-        tails.check_proper(self.density.axes, points, logs, tails.walls(self.density.axes))
-        wild = np.array(tails.divergence(self.density.axes, points, logs, tally.z(points)))
+        axes, wild = self.density.axes, np.zeros(tally.wild.shape)
+        for outskirt in self.beyond(tally):  # one at a time, as each may end before the other
+            points, logs = joined((self.points, self.logs), outskirt)
+            logs = logs - log_sum(logs)
+            tails.check_proper(axes, points, logs, tails.walls(axes))
+            wild = wild + tails.divergence(axes, points, logs, tally.z(points))
         tally.wild = tally.wild + wild
         tally.judge()
 

@@ -133,7 +133,7 @@ class Tally:
         return points[:, order], (logs + leverage)[order]
 
     def refine(self, aim: float, most: float) -> None:
-        """Double the parts that pay best, until the aim is met or ``most`` nodes would be passed."""
+        """Double the parts that pay best, until the aim is met, within ``most`` nodes."""
         while self.errors.max() > aim:
             worth = (
                 self.variances[:, self.errors > 0.8 * self.errors.max()].sum(axis=1) / self.sizes

@@ -20,7 +20,7 @@ _controller = cache(ThreadpoolController)
 
 @contextmanager
 def serially() -> Iterator[None]:
-    """The limit is process-wide, so the last thread to leave restores it. Overflows pass quietly."""
+    """The limit is process-wide, so the last thread to leave lifts it. Overflows are quiet."""
     with _LOCK:
         if not _users:
             _limit.enter_context(_controller().limit(limits=1, user_api="blas"))

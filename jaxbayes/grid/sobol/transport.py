@@ -47,6 +47,8 @@ class _Terms:
     def add(self, axis: int, y: np.ndarray, kind: str) -> None:
         if axis < len(self.bounded):
             bounded = np.maximum(np.minimum(y, SATURATION), -SATURATION, out=self.bounded[axis])
+            if kind == "integer":  # a count tends to act through its logarithm
+                np.arcsinh(y, out=bounded)
             mean = self.mean[_first_term(axis) : _first_term(axis + 1)]
             mean[0] = y
             np.multiply(self.bounded[: axis + 1], bounded, out=mean[1:-1])
