@@ -57,6 +57,8 @@ class Split:
     constant: float
     """What the groups add to the log density whatever the parameters are."""
     blocks: tuple[Block, ...]
+    sites: tuple[str, ...]
+    """Those whose elements are the effects."""
     names: tuple[str, ...]
     """Of each group's effect."""
     kinds: np.ndarray

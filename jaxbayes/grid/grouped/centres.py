@@ -40,7 +40,7 @@ def centre(sheaf: Sheaf, guess: np.ndarray | None, steps: int) -> Tops:
     rows = np.arange(len(x))
     for step in range(steps):
         x = np.nan_to_num(x).clip(max(axis.low, -limit), min(axis.high, limit))
-        h = np.fmin(np.fmax(h, 4 * EPS * np.abs(x) + 1e-200), limit)
+        h = np.fmin(np.fmax(h, 4 * EPS * np.abs(x) + 1e-300), limit)
         if whole:
             x, h = np.rint(x), np.ceil(h)
         f = sheaf.log_density((x + STENCIL[:, None] * h).T, rows if step else None).T
@@ -77,6 +77,8 @@ def _step(f: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     edge = ~inside & (f1 > FLOOR) & (best == middle)
     gentle = np.maximum(f0, f2) > f1 - 4
     width = np.where(edge, np.where(gentle, 1.0, 0.2), width)
+    # A Gaussian overflows only when it is narrower than the stencil by far more than this.
+    width = np.where(edge & (np.maximum(f0, f2) == -np.inf), 1e-30, width)
     width = np.where((f1 < FLOOR) & (f1 > -np.inf) & (best == middle), 0.3, width)
     settled = (usable & (width > 0.6) & (width < 1.7) & (np.abs(vertex) < 1.2)) | (edge & gentle)
     return (

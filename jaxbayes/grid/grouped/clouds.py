@@ -14,7 +14,7 @@ import numpy as np
 from jaxbayes.grid.grouped.polynomials import log_interpolated
 from jaxbayes.grid.lattice import Lattice, place, stretch
 
-LOWEST = 70.0
+LOWEST = 300.0
 """Nats below the highest node at which logs are levelled before they are interpolated."""
 FACTORS = 2 ** np.arange(10)
 PHASES = (0.5 + np.arange(7) * (5**0.5 - 1) / 2) % 1

@@ -23,6 +23,8 @@ DEEPEST = 40.0
 """Nats below the summit at which one lattice, however rough, will do for every line."""
 NODES_A_LINE, BOOKKEEPING = 45, 20.0
 """Roughly the nodes that a line takes, and the nanoseconds that the rule spends on each."""
+TAIL_SHARE = 0.05
+"""At most this much of a line's error is lost mass, as its tails weigh far more in its sd."""
 SCOUTS = 24
 """The fewest groups that stand in for all of them in the search."""
 
@@ -121,7 +123,12 @@ class Collapsed(View):
         if self.tick:
             self.tick(count)
         self.evaluations += count
-        return Sweep(logs, weights @ found.error + np.sqrt(weights**2 @ found.noise**2), found)
+        return Sweep(logs, self._added(found.error + found.noise), found)
+
+    def _added(self, errors: np.ndarray) -> np.ndarray:
+        """The ripples of distinct lines have unrelated signs. What their tails lose has one sign."""
+        weights = self.weights[self.weights > 0]
+        return np.sqrt(weights**2 @ errors**2) + TAIL_SHARE * weights @ errors
 
     def works(
         self,
@@ -171,7 +178,10 @@ class Collapsed(View):
 
     def settle(self, summit: np.ndarray, aim: float) -> Integrals:
         """Fix the summit, and fit the first lattice of each block to its lines there."""
-        self.tolerance, self.learning = aim / (10 * len(self.split.kinds)), False
+        self.tolerance, self.learning = (
+            aim / 4 / float(self._added(np.ones(len(self.weights)))),
+            False,
+        )
         count, point = len(self.weights), summit[:, None]
         table = np.empty((len(Integrals._fields), count))
         first = [first_shape(1, self.tolerance)] * len(self.shapes)

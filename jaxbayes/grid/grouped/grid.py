@@ -5,7 +5,7 @@ grid where that cannot vouch for it. Any other is a mixture over the shared poin
 the groups that it concerns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from jaxbayes.grid import draws, tails
 from jaxbayes.grid.grouped import conditionals
 from jaxbayes.grid.grouped.cells import CellLaw, Cells, along
 from jaxbayes.grid.grouped.clouds import Cloud
+from jaxbayes.grid.grouped.collapsed import Collapsed
 from jaxbayes.grid.grouped.fit import Rule, Solution, affordable
 from jaxbayes.grid.grouped.joint import NONE, Joint
 from jaxbayes.grid.grouped.means import Means
@@ -25,6 +26,7 @@ from jaxbayes.grid.integrals import RARE
 from jaxbayes.grid.laws import AtomLaw, DeferredLaw, Moments, quietly
 from jaxbayes.grid.peaks import LIMITS
 from jaxbayes.grid.rule import Estimate, Grid, Law
+from jaxbayes.groups import Split
 
 SKETCH_ELEMENTS = 1 << 19
 """Points times groups in `Grouped.nodes`."""
@@ -60,6 +62,20 @@ class Grouped:
         """The rule for the shared parameters."""
         return self.solution.fine.cloud
 
+    @property
+    def split(self) -> Split:
+        return self.solution.density.split
+
+    @quietly
+    def with_groups(self, split: Split) -> "Grouped":
+        """The same shared rule, for a split that has further groups without rows."""
+        density, rung = Collapsed(split), self.solution.fine
+        density.settle(self.cloud.points[:, self.cloud.log_weights.argmax()], self.aim)
+        known, unknown = len(split.scalars[0]), np.full(len(density.weights), np.nan)
+        mean, sd = (np.append(each[:known], unknown) for each in (rung.mean, rung.sd))
+        fine = rung._replace(mean=mean, sd=sd)
+        return replace(self, solution=self.solution._replace(density=density, fine=fine))
+
     @cached_property
     def joint(self) -> Joint:
         return Joint(self.solution.density, self.cloud)
@@ -67,11 +83,11 @@ class Grouped:
     @cached_property
     def _rows(self) -> np.ndarray:
         """Where each scalar is among the shared ones followed by the groups."""
-        return np.argsort(np.concatenate(self.solution.density.split.scalars))
+        return np.argsort(np.concatenate(self.split.scalars))
 
     def _by_scalar(self, values: np.ndarray) -> np.ndarray:
         """From an array over the shared scalars and the distinct groups."""
-        split = self.solution.density.split
+        split = self.split
         shared = len(split.scalars[0])
         return values[np.append(np.arange(shared), shared + split.kinds)[self._rows]]
 
@@ -92,7 +108,7 @@ class Grouped:
     @cached_property
     @quietly
     def _sketch(self) -> tuple[np.ndarray, np.ndarray]:
-        count = len(self.solution.density.split.kinds)
+        count = len(self.split.kinds)
         size = int(np.clip(SKETCH_ELEMENTS // count, 64, 4096))
         kept, weights = _sampled(self.cloud.weights, size // 2, self.aim, 0)
         repeats = np.maximum(weights * size / 2, 1).astype(int)
@@ -161,6 +177,17 @@ class Grouped:
             )
         return Estimate(mean, error)
 
+    @quietly
+    def covariance(self) -> np.ndarray:
+        """Different groups vary together only through their means at each shared point."""
+        density, cloud = self.solution.density, self.cloud.heavy(self.aim / 1e4)
+        effects = [sweep.lines.mean for _, sweep in density.sweeps(cloud.points, moments=True)]
+        shared = density.values(cloud.points) if density.axes else cloud.points
+        moved = self._by_scalar(np.vstack([shared, np.hstack(effects)])) - self.mean[:, None]
+        covariance = (moved * cloud.weights) @ moved.T
+        np.fill_diagonal(covariance, self.sd**2)
+        return covariance
+
     def _moments(self, function: Function) -> tuple[float, float, float]:
         points, log_weights = self.nodes()
         values = np.nan_to_num(function(points))
@@ -183,7 +210,7 @@ class Grouped:
 
     @quietly
     def marginal(self, scalar: int) -> Law:
-        split, row = self.solution.density.split, int(self._rows[scalar])
+        split, row = self.split, int(self._rows[scalar])
         group = row - len(split.scalars[0])
         if group < 0 and self.solution.ordinary:
             return self.solution.ordinary.marginal(row)
@@ -219,7 +246,7 @@ class Grouped:
         return self._law(mixture, moments, block.axis.kind == "integer", ends)
 
     def _shared_ends(self, axis: int, row: int) -> np.ndarray:
-        shared = self.solution.density.split.shared
+        shared = self.split.shared
         points = self.cloud.points[:, [self.cloud.log_weights.argmax()] * 2]
         points[axis] = np.array([-1, 1]) * LIMITS[shared.axes[axis].kind]
         return _ends(shared.values(points)[row], np.zeros(2))
@@ -331,7 +358,7 @@ class Grouped:
     @quietly
     def scalar_quantiles(self, q: np.ndarray) -> np.ndarray:
         """Quantiles (scalars, len(q)) of every parameter, at a cost that is linear in the groups."""
-        density, split = self.solution.density, self.solution.density.split
+        density, split = self.solution.density, self.split
         first = np.unique(split.kinds, return_index=True)[1]
         scalars = np.append(split.scalars[0], split.scalars[1][first])
         result = np.full((len(scalars), len(q)), np.nan)

@@ -189,12 +189,13 @@ def _plan(
         return np.zeros(count), np.ones(count, bool)
     old, lever = guide
     top, outside = old.logs.max(), np.zeros(lattice.shape.counts, bool)
-    both = np.stack([np.maximum(old.logs[0] - top, -LOWEST), lever]).reshape(2, *old.shape.counts)
+    both = np.maximum(old.logs[0] - top, -LOWEST) + np.array([0 * lever, lever])
+    both = both.reshape(2, *old.shape.counts)
     for axis, (known, x) in enumerate(zip(old.shape.ticks(), lattice.shape.ticks())):
         both = log_interpolated(np.moveaxis(both, 1, -1), known, x)
         np.moveaxis(outside, axis, 0)[(x < known[0]) | (x > known[-1])] = True
-    logs, lever = both.reshape(2, -1)
-    sizes = np.exp(logs + lever)
+    logs, sizes = both.reshape(2, -1)
+    sizes = np.exp(sizes)
     order = np.argsort(sizes)
     wanted = np.ones(count, bool)
     wanted[order[np.cumsum(sizes[order]) < FAINT * aim * np.exp(logs).sum()]] = False

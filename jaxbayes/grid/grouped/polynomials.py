@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.legendre import leggauss
 
+from jaxbayes.grid.lattice import STRETCH, stretch
 from jaxbayes.grid.panels import interpolate
 
 STENCIL = 8
@@ -25,9 +26,15 @@ def interpolator(known: np.ndarray, x: np.ndarray, stencil: int = STENCIL) -> np
 
 
 def log_interpolated(logs: np.ndarray, known: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Log densities (..., known) at x. Beside a cliff they stay near the straight line."""
-    straight = logs @ interpolator(known, x, 2)
-    return np.clip(logs @ interpolator(known, x), straight - 1, straight + 3)
+    """Log weights (..., known) along a lattice's axis, at the ticks x.
+
+    The polynomials are those of the log density before the stretch, which are exact for a Gaussian.
+    Beside a cliff they stay near the straight line.
+    """
+    logs, places = logs - np.log(np.cosh(known / STRETCH)), (stretch(known), stretch(x))
+    straight = logs @ interpolator(*places, 2)
+    curved = np.clip(logs @ interpolator(*places), straight - 1, straight + 4)
+    return curved + np.log(np.cosh(x / STRETCH))
 
 
 class Calculus(NamedTuple):

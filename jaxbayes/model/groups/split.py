@@ -47,7 +47,7 @@ class Rows(NamedTuple):
     starts: np.ndarray
 
 
-def split(target: Target) -> Split:
+def split(target: Target, effects: tuple[str, ...] | None = None) -> Split:
     """The split of a single target. Raises `TooManyParametersError` with a clause that says why not."""
     layout, latents = target.plan.layout, target.plan.reading.latents
     if target.plan.options.model_units:
@@ -58,7 +58,7 @@ def split(target: Target) -> Split:
     sites.sort(key=lambda name: -len(spans[name]))
     choices = [(name,) for name in sites] + [tuple(sites[: n + 1]) for n in range(1, len(sites))]
     reasons = []
-    for choice in choices:
+    for choice in [effects] if effects else choices:
         if len(layout.axes) - sum(len(spans[name]) for name in choice) <= MOST_SHARED:
             try:
                 return _Splitter(target, {name: spans[name] for name in choice}).split()
@@ -143,7 +143,15 @@ class _Splitter:
         )
         axes = np.setdiff1d(np.arange(len(target.axes)), effects), effects
         return Split(
-            Shared(shared), constant, tuple(blocks), names, kinds, axes, (own, theirs), unbounded
+            Shared(shared),
+            constant,
+            tuple(blocks),
+            tuple(self.spans),
+            names,
+            kinds,
+            axes,
+            (own, theirs),
+            unbounded,
         )
 
     def _divided(self, term: Term) -> tuple[Term, list[Rows]]:
