@@ -54,9 +54,9 @@ def unresolved_peaks(
     # An end is no crest if the line goes on rising in the next panel, or into the unexplored.
     joined = ~leading(panels.line)[1:]
     left, right = logs[:-1, -1], logs[1:, 0]
-    blur = 1 + 1e-6 * np.abs(left)
-    crest[1:, 0] &= ~(joined & (logs[:-1, -2] > left) & (left > right - blur))
-    crest[:-1, -1] &= ~(joined & (logs[1:, 1] > right) & (right > left - blur))
+    blur = 1 + 1e-6 * np.minimum(np.abs(left), np.abs(right))
+    crest[1:, 0] &= ~(joined & (left > np.where(logs[:-1, -2] > left, right - blur, right + blur)))
+    crest[:-1, -1] &= ~(joined & (right > np.where(logs[1:, 1] > right, left - blur, left + blur)))
     crest[:, 0] &= (panels.side & BELOW) == 0
     crest[:, -1] &= (panels.side & ABOVE) == 0
 
@@ -104,7 +104,7 @@ def around_roughness(u: np.ndarray, integrand: np.ndarray, shape: np.ndarray) ->
     elsewhere = np.where(np.abs(np.arange(NODES) - node[:, None]) > 3, rough, 0).max(axis=1)
     local = elsewhere < 0.03 * rough[rows, node]
     padded = np.pad(u[:, 1:-1], [(0, 0), (2, 2)], constant_values=np.nan)
-    kink = np.fmin(_kink(u, shape, node - 1), _kink(u, shape, node))
+    kink = np.fmin(kink_in(u, shape, node - 1), kink_in(u, shape, node))
     found = ~np.isnan(kink)
     left = np.where(found, kink, np.where(local, padded[rows, node], np.nan))
     right = np.where(local & ~found, padded[rows, node + 2], np.nan)
@@ -112,7 +112,7 @@ def around_roughness(u: np.ndarray, integrand: np.ndarray, shape: np.ndarray) ->
     return np.stack([left, right, np.where(halve, u[:, NODES // 2], np.nan)], axis=1)
 
 
-def _kink(u: np.ndarray, shape: np.ndarray, gap: np.ndarray) -> np.ndarray:
+def kink_in(u: np.ndarray, shape: np.ndarray, gap: np.ndarray) -> np.ndarray:
     """Where the parabolas from the left and from the right meet between two nodes, or else NaN."""
     rows, six = np.arange(len(u))[:, None], gap.clip(2, NODES - 4)[:, None] + np.arange(-2, 4)
     x, f = u[rows, six].T, shape[rows, six].T
@@ -148,7 +148,7 @@ def bisect(
 ) -> np.ndarray:
     """The last point from ``inside`` towards ``outside`` at which ``holds`` (of (p, n)) is true."""
     # A few brackets cost only the overhead of each call, so they are cut finer and further.
-    parts, rounds = (32, 10) if len(inside) < 64 else (4, 18) if len(inside) < 1024 else (2, 34)
+    parts, rounds = (32, 10) if len(inside) < 64 else (4, 18) if len(inside) < 1024 else (2, 36)
     step = outside - inside
     for _ in range(rounds):
         step = step / parts

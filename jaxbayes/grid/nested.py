@@ -28,6 +28,8 @@ TRUST = (3.0, 40.0, 150.0)
 too. Further in there are so many panels that the few which are misjudged cancel."""
 PANELS_AT_ONCE = 1024
 ROUNDS = 80
+CROWDED = 300
+"""Panels at which an inner line counts as settled, whatever it looks like."""
 LEVEL_RATIO = 40.0
 """A panel is this many times cheaper than one a level out, and is held to that much less error."""
 
@@ -191,11 +193,16 @@ class Builder:
         if not settled:
             rough, open_ = self._unsettled(lines)
             column[rough] = 0
-            cut, extend = cut | rough, extend | open_
             best = np.maximum.reduceat(lines.logs.max(axis=1), lines.starts[:-1])
             slack = 0.3 / 2 ** min(level, 2)
             peaks, nodes = cuts.unresolved_peaks(panels, lines.logs, best, self.summit, slack)
-            cut[peaks] = True
+            rough[peaks] = True
+            # Rounding noise looks like peaks at every scale, and must not be chased for ever.
+            most = np.where(
+                best > self.summit - cuts.HOPELESS, CROWDED * (1 + 9 * (level == 0)), CROWDED / 5
+            )
+            cut |= rough & (np.diff(lines.starts) < most)[panels.line]
+            extend |= open_
         # A panel that is open at both ends is first cut, which gives each end a panel of its own.
         both = panels.side == BELOW + ABOVE
         cut = (cut | (extend & both)) & cuts.divisible(axis, panels)
@@ -275,6 +282,11 @@ class Builder:
                 inside,
                 outside,
             )
+        elif len(rows) and axis.kind != "integer":  # the tip of a polygon is a kink down to zero
+            tip = cuts.kink_in(
+                u[rows], shape[rows], (u[rows] < np.maximum(inside, outside)[:, None]).sum(1) - 1
+            )
+            inside, outside = (np.where(np.isnan(tip), each, tip) for each in (inside, outside))
         brackets = np.stack([inside, outside, outside], axis=1)
         at_end = (brackets == u[rows, :1]) | (brackets == u[rows, -1:])
         where[rows] = np.where(at_end, np.nan, brackets)
