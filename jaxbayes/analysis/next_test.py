@@ -130,8 +130,8 @@ def _gains(predictor: Predictor, outer: np.ndarray | None) -> np.ndarray:
         problems = problems[again]
     if np.isinf(result).any():
         raise AccuracyError(
-            f"A candidate has {len(elements)} outcomes, and over {MOST_CELLS:,} joint values to sum "
-            "over. Rate fewer rows at a time, or observe their total, as with a Binomial."
+            f"A candidate has {len(elements)} outcomes, with over {MOST_CELLS:,} joint values. "
+            "Rate fewer rows at a time, or observe their total, as with a Binomial."
         )
     return result
 

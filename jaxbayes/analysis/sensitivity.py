@@ -63,16 +63,18 @@ def _moves(solved: Solved, power: float) -> np.ndarray:
     return np.transpose(np.where(old.sd == 0, 0, moves / np.where(old.sd < np.inf, old.sd, np.nan)))
 
 
-def _reading(prior_mean: float, prior_sd: float, _: float, likelihood_sd: float) -> str:
+def _reading(
+    prior_mean: float, prior_sd: float, likelihood_mean: float, likelihood_sd: float
+) -> str:
     if not np.isfinite([prior_mean, prior_sd, likelihood_sd]).all():
         return "undefined, as a moment does not exist"
-    if max(abs(prior_mean), 2 * abs(prior_sd)) < 2 * NOTABLE:
+    if max(abs(prior_mean) / 2, abs(prior_sd)) < NOTABLE:
         return "the data dominate"
     # For two Gaussians, this is exactly the distance between their centres over its own sd.
     if abs(prior_mean) > CONFLICT * np.sqrt(max(4 * abs(prior_sd * likelihood_sd), NOTABLE**2)):
         return "prior-data conflict"
     return (
         "the prior dominates"
-        if abs(likelihood_sd) < NOTABLE
+        if max(abs(likelihood_mean) / 2, abs(likelihood_sd)) < NOTABLE
         else "the prior and the data both count"
     )

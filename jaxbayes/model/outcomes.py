@@ -223,8 +223,9 @@ def _renamed(x: Node) -> Node:
 
 def forecasts(target: Target, inputs: Sequence[Any]) -> Iterator[tuple[list[int], Forecast]]:
     """The model at each of some inputs, in groups that share a trace, with their positions."""
-    target.check_unchanged()
     key, completer = model_key(target.model) or object(), Completer(target)
+    if target.plan.reading.derived.get("model") != key:  # an update notes the key that it saw
+        target.check_unchanged()
     observed = any(term.kind == "observed" for term in completer.terms)
     groups: dict[Hashable, tuple[Reading, list[int], list[Call]]] = {}
     for position, data in enumerate(inputs):

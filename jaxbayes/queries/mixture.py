@@ -24,7 +24,7 @@ SHORT_TABLE, LONG_TABLE = 32, 4096
 NARROW = 0.06
 """Noise below this share of the predictive spread, for each axis, makes a CDF too like a step."""
 FLOOR, FAINT, FEW_VALUES = 0.1, 1e-4, 4
-"""A density or tail is found relative to the floor. If faint and one of few, it keeps its digits."""
+"""A density or tail is found relative to the floor, unless it is faint and one of a few."""
 LEAST_LOG = -700.0
 """Below this the exponential is subnormal, and slow."""
 
