@@ -258,6 +258,26 @@ def test_vectorised_functions_are_good_to_a_few_units_in_the_last_place(name, ex
     assert found == pytest.approx(exact(at), rel=2e-15, abs=0)
 
 
+def test_vectorised_waves_normal_tails_and_beta_function():
+    x, z = np.append(np.linspace(-50, 50, 999), [1e-200, 3e5, 1e7]), np.linspace(-37, 9, 500)
+    a, b = (v.ravel() for v in np.meshgrid(*[10.0 ** np.arange(-9, 9, 1.5)] * 2))
+    forms = special.VECTORISED
+    with jax.enable_x64(True):
+        waves, tail, beta = jax.jit(
+            lambda x, z, a, b: (
+                [forms["sin"](x), forms["cos"](x)],
+                forms["ndtr"](z),
+                forms["betaln"](a, b),
+            )
+        )(x, z, a, b)
+    with mp.workdps(40):
+        exact = [float(mp.log(mp.beta(p, q))) for p, q in zip(a, b)]
+
+    assert np.array(waves) == pytest.approx(np.array([np.sin(x), np.cos(x)]), rel=2e-15, abs=0)
+    assert np.asarray(tail) == pytest.approx(sc.ndtr(z), rel=1e-12, abs=0)
+    assert np.asarray(beta) == pytest.approx(exact, rel=1e-13, abs=1e-13)
+
+
 def test_vectorised_log_has_the_usual_special_values():
     with jax.enable_x64(True):
         found = np.asarray(jax.jit(special.log)(np.array([0, np.inf, -1, np.nan, 1])))

@@ -15,6 +15,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 from scipy import special
 
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_PI_PARTS = (3.141592651605606, 1.98418714791870343106e-09, 1.14423774522196636802e-17)
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(11))
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_FROM = 100.0
 """From here three terms of Stirling's series are exact to rounding."""
@@ -94,11 +96,22 @@ def _tail_series() -> list[float]:
     return _coefficients(Chebyshev.interpolate(scaled, 21))
 
 
-def log_ndtr(z: Array) -> Array:
-    """The log of the normal distribution function."""
+def _normal_tail(z: Array) -> tuple[Array, Array]:
+    """The normal mass beyond |z|, as a factor and an exponent."""
     t = lax.div(4.0, lax.add(lax.abs(z), 4.0))
     scaled = lax.mul(t, _horner(_tail_series(), lax.sub(lax.add(t, t), 1.0)))
-    exponent = lax.mul(lax.mul(z, z), -0.5)
+    return scaled, lax.mul(lax.mul(z, z), -0.5)
+
+
+def _ndtr(z: Array) -> Array:
+    scaled, exponent = _normal_tail(z)
+    tail = lax.mul(scaled, lax.exp(exponent))
+    return lax.select(lax.lt(z, 0.0), tail, lax.sub(1.0, tail))
+
+
+def log_ndtr(z: Array) -> Array:
+    """The log of the normal distribution function."""
+    scaled, exponent = _normal_tail(z)
     tail, below = lax.mul(scaled, lax.exp(exponent)), lax.lt(z, 0.0)
     logarithm = _log_of_sum(
         lax.select(below, scaled, lax.sub(1.0, tail)),
@@ -156,6 +169,23 @@ def _log_rising(a: Array, k: Array) -> Array:
     return series - log(ratio)
 
 
+def _betaln(a: Array, b: Array) -> Array:
+    """lgamma(a) is the log of a rising factorial from 1, less log(a)."""
+    small, large = lax.min(a, b), lax.max(a, b)
+    return _log_rising(lax.full_like(small, 1.0), small) - log(small) - _log_rising(large, small)
+
+
+def _sine(x: Array, phase: float) -> Array:
+    """sin(x + phase * pi), for a phase of 0 or 1/2. The parts of pi multiply without rounding."""
+    turns = lax.round(lax.add(lax.mul(x, 1 / math.pi), phase), lax.RoundingMethod.TO_NEAREST_EVEN)
+    for part in _PI_PARTS:
+        x = lax.sub(x, lax.mul(lax.sub(turns, phase), part))
+    x = lax.clamp(-1.6, x, 1.6)  # at a huge x nothing is left of the angle, but it stays a sine
+    value = lax.mul(x, _horner(_SINE, lax.mul(x, x)))
+    half = lax.mul(turns, 0.5)
+    return lax.select(lax.eq(lax.floor(half), half), value, lax.neg(value))
+
+
 def _max(a: Any, b: Any) -> Array:
     """Against a constant this is one instruction, where lax.max tests both sides for NaN."""
     return where(lax.lt(a, b), b, a) if isinstance(b, float) else lax.max(a, b)
@@ -169,6 +199,10 @@ VECTORISED: dict[str, Callable[..., Array]] = {
     "logaddexp": _logaddexp,
     "log1mexp": _log1mexp,
     "log_rising": _log_rising,
+    "betaln": _betaln,
+    "ndtr": _ndtr,
+    "sin": lambda x: _sine(x, 0.0),
+    "cos": lambda x: _sine(x, 0.5),
     "max": _max,
 }
 """Forms that are quicker to run than those in `ops`, and slower to compile."""
