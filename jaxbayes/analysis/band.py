@@ -37,7 +37,7 @@ class Curve:
     ) -> None:
         self.solved, self.curve, self.at = solved, curve, dict(at or {})
         target = solved.target
-        self.columns = _predictors(target)
+        self.columns, self.discrete = _predictors(target), False
         if isinstance(curve, str):
             known = [name for name, site in target.sites.items() if site.role != "latent"]
             if curve not in known:
@@ -107,6 +107,7 @@ class Curve:
         else:
             forecast = self._forecast(x)
             site = forecast.sites[self.name]
+            self.discrete = site.discrete
             if site.discrete or forecast.unknowns([site.value]):
                 return self._predictive(forecast, len(x), q, rough)
             elements = _at_points(forecast, site.value)

@@ -96,7 +96,7 @@ class CrossCheck:
         for name, row in self.table.head(MOST_PRINTED).iterrows():
             means = text.beside([row["grid"], row["mcmc"], row["mcse"]], row["sd_mcmc"])
             z = [f"{row[f'{prefix}z']:.1f}" for prefix in STATISTICS]
-            rows.append([name, *means, *z, f"{row['r_hat']:.4g}", f"{row['ess']:.0f}"])
+            rows.append([name, *means, *z, f"{row['r_hat']:#.4g}", f"{row['ess']:.0f}"])
         z, where = self._worst()
         finding = f"the largest |z| is {z:.1f}, for the {where}, and the limit is {self.limit:.1f}."
         verdicts = {
@@ -106,7 +106,7 @@ class CrossCheck:
             "about the grid. Try more draws.",
         }
         health = (
-            f"largest r-hat {self.table['r_hat'].max():.4g}, least effective size "
+            f"largest r-hat {self.table['r_hat'].max():#.4g}, least effective size "
             f"{self.table['ess'].min():,.0f}, {self.divergences} divergences"
         )
         return rows, f"{verdicts[self.verdict]}\n{health}"

@@ -120,13 +120,13 @@ class _Rows:
         return Evaluator([as_graph(self.target, function)])(self.given)[0][..., 0, 0]
 
     def information(self) -> np.ndarray:
-        vector: list[bool] = []
+        kind: dict[str, bool] = {}
 
         def describe(given: Mapping[Node, Any]) -> Any:
             fn = self._distribution(given)
             if "Censored" in type(fn).__name__:
                 raise self._refusal("is censored, and the model does not say by what rule")
-            vector.append(bool(fn.event_dim))
+            kind.update(vector=bool(fn.event_dim), discrete=fn.support.is_discrete)
             if fn.event_dim:
                 return jax.hessian(lambda flat: self._divergence(given, flat))(self._flat(given)[0])
             ends = supports.exact_range(fn) or supports.range_of(fn.support) or (-np.inf, np.inf)
@@ -134,7 +134,7 @@ class _Rows:
             return jnp.stack([jnp.broadcast_to(jnp.asarray(x, float), self.shape) for x in parts])
 
         found = self._value(describe)
-        return found if vector[0] else self._summed(*found.reshape(5, -1, 1))
+        return found if kind["vector"] else self._summed(found, kind["discrete"])
 
     def _divergence(self, given: Mapping[Node, Any], flat: Any) -> Any:
         """The information in vector outcomes is the curvature of their KL divergence."""
@@ -148,9 +148,9 @@ class _Rows:
                 raise self._refusal(f"is a {type(here).__name__}, with no closed form") from None
         return jnp.sum(jnp.asarray(self.weights) * each)
 
-    def _summed(self, low: Any, high: Any, left: Any, middle: Any, right: Any) -> np.ndarray:
+    def _summed(self, ranges: np.ndarray, discrete: bool) -> np.ndarray:
+        low, high, left, middle, right = ranges.reshape(5, -1, 1)
         outcome = node("latent", (), ("\0outcome",), self.shape)
-        discrete = self.target.sites[self.term.name].discrete
 
         def scores(given: Mapping[Node, Any]) -> Any:
             y = given[outcome].astype(int if discrete else float)

@@ -60,7 +60,7 @@ def band(
     low, middle, high = found.quantiles(x, summary.levels(prob), rough=True).T
     seen = found.observations() if data else None
     ax = panels.panel(ax)
-    stepped = isinstance(curve, str) and post._target.sites[curve].discrete
+    stepped = found.discrete
     style = "steps-mid" if stepped else "default"
     color = ax.plot(x, middle, color=color, drawstyle=style, label=label or "median")[0].get_color()
     fill: dict[str, Any] = {"alpha": 0.25, "linewidth": 0, "step": "mid" if stepped else None}

@@ -70,8 +70,10 @@ def marginal(
     def draw(item: tuple[str, Marginal], ax: Axes) -> None:
         draw_marginal(ax, item[1], prob, label, color)
         panels.label(ax, item[0], ax.get_ylabel())
-        if prob is not None or label is not None:
+        if label is not None:
             panels.legend(ax)
+        elif prob is not None:
+            panels.legend_on_top(ax)
 
     return panels.each_panel(found, ax, draw)
 
@@ -170,8 +172,9 @@ def predictive(result: Any, *names: str, prob: float = 0.95, ax: Axes | None = N
                     rows, seen[name].ravel(), ".", color="black", markersize=width, label="observed"
                 )
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+            ax.margins(y=0.15)
             panels.label(ax, "row", name)
-        panels.legend(ax)
+        panels.legend_on_top(ax)
 
     return panels.each_panel(shown, ax, draw)
 

@@ -73,5 +73,10 @@ def legend(ax: Axes, **options: Any) -> None:
         text.set_parse_math(False)
 
 
+def legend_on_top(ax: Axes) -> None:
+    """One row in the room that is left above the densities, where it can cover none of them."""
+    legend(ax, loc="upper center", ncols=3, handlelength=1.4, columnspacing=1, borderaxespad=0.1)
+
+
 def percent(prob: float) -> str:
     return f"{100 * prob:.10g}%"

@@ -1,6 +1,7 @@
 """What the data did to a belief: prior, likelihood and posterior, or a run of posteriors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ from jaxbayes.queries.solved import solved
 POINTS = 801
 WIDER = 2.0
 """The range reaches for the prior by up to this many widths of the posterior."""
+SHOWN = 0.05
+"""Beyond the prior's support, the likelihood is followed down to this share of its peak."""
+PRIOR = {"color": "0.45", "linestyle": "--"}
+LIKELIHOOD = {"color": "C1", "linestyle": "-.", "zorder": 3, "fillstyle": "none", "markersize": 7}
 MOST_LABELLED = 8
 ROUGHLY = 1e-2
 """The tolerance of a fit that is made only to be drawn."""
@@ -71,10 +76,11 @@ def updating(
         name, outlines = item
         if len(posts) == 1:
             _draw_step(ax, posts[0], name, outlines[0], since)
+            panels.legend_on_top(ax)
         else:
             _draw_run(ax, posts, outlines)
+            panels.legend(ax)
         panels.label(ax, name, shapes.axis_name(outlines[-1]))
-        panels.legend(ax)
 
     return panels.each_panel(found, ax, draw)
 
@@ -107,63 +113,62 @@ def _draw_run(ax: Axes, posts: list[Posterior], outlines: list[Outline]) -> None
 def _draw_step(
     ax: Axes, post: Posterior, name: str, after: Outline, since: Posterior | None
 ) -> None:
-    target = post._target
-    site = target.locate(name)[0]
-    prior, prior_window, proper = (None, after.window, True) if since else _own_prior(target, name)
+    target, window = post._target, after.window
+    prior, prior_window, proper = (None, None, True) if since else _own_prior(target, name)
     if prior is None and (before := _outline(since or target.tempered(likelihood=0), name)):
         prior, prior_window = before.at, before.window
-    flattened = None
-    if since is None and name == site and name in target.names and target.rows:
-        flattened = _outline(
-            target._changed({}, ignored=target.plan.options.ignored | {site}), name
-        )
-    window = _hull(after.window, (flattened or after).window)
-    window = _towards(window, prior_window) if prior is not None and proper else window
 
-    if after.discrete:
-        for axis in (axis for axis in target.axes if axis.name == name):
-            window = max(window[0], axis.low), min(window[1], axis.high)
-        x = np.union1d(after.x, np.linspace(*window, POINTS).round() if after.whole else [])
-        x = x[(x >= window[0]) & (x <= window[1])]
-    else:
-        window = window[0] - 0.1 * np.ptp(window), window[1] + 0.1 * np.ptp(window)
-        x = np.union1d(np.linspace(*window, POINTS), np.r_[after.x, (flattened or after).x])
-        x = x[(x >= window[0]) & (x <= window[1])]
+    # Without its own prior, a parameter's marginal is its likelihood.
+    flat = None
+    likelihood: Heights | None = None
+    if since is None and name in target.plan.reading.latents and target.rows:
+        flat = _outline(target._changed({}, ignored=target.plan.options.ignored | {name}), name)
+    if flat is not None:
+        likelihood, window = flat.at, _hull(window, flat.window)
+    if target.names == (name,) and target.rows:
+        likelihood = partial(_likelihood, target, since)
+        if not after.discrete:
+            x = np.linspace(*_towards(window, (-np.inf, np.inf)), POINTS)
+            window = _hull(window, _hull(np.r_[x[likelihood(x) > SHOWN], window]))
+    if prior is not None and proper:
+        window = _towards(window, prior_window)
+    x, window = _mesh(target, name, after, flat or after, window)
+
     curves = {}
     if prior is not None:
         height = prior(x)
-        typical = np.median(height[height > 0]) if height.any() else 1.0
-        curves["prior" if proper else "prior (improper)"] = (
-            height if proper else height / typical * after.top / 8
-        )
-    if target.names == (name,) and target.rows:
-        curves["likelihood"] = _likelihood(target, since, x)
-    elif flattened is not None:
-        curves["likelihood"] = flattened.at(x)
-    elif prior is not None and target.rows:
-        curves["likelihood"] = np.where(
-            after.at(x) > 1e-4 * after.top, after.at(x) / prior(x), np.nan
-        )
-
-    drawn = []
-    for label, height in curves.items():
+        scale = 1 if proper else after.top / 8 / np.median(height[height > 0])
+        curves["prior" if proper else "prior (improper)"] = scale * height, PRIOR
+    if target.rows and (likelihood or prior):
+        known = np.where(after.at(x) > 1e-4 * after.top, after.at(x), np.nan)
+        height = likelihood(x) if likelihood else known / prior(x)  # type: ignore[misc]
         height = np.where(np.isfinite(height), height, np.nan)
-        style: dict[str, Any] = {"color": "0.45", "linestyle": "--"}
-        if label == "likelihood":
-            height = height / np.nansum(height if after.discrete else height * np.gradient(x))
-            style = {
-                "color": "C1",
-                "linestyle": "-.",
-                "zorder": 3,
-                "fillstyle": "none",
-                "markersize": 7,
-            }
+        area = np.nansum(height if after.discrete else height * np.gradient(x))
+        curves["likelihood"] = height / area, LIKELIHOOD
+    drawn = []
+    for label, (height, style) in curves.items():
         top = min(np.nanmax(np.r_[height, 0]), 1.5 * after.top)
         drawn.append(Outline(x, height, after.discrete, window, top))
         shapes.trace(ax, drawn[-1], label=label, **style)
     shapes.trace(ax, after, color="C0", label="posterior")
-    ax.fill_between(after.x, after.height * (not after.bars), color="C0", alpha=0.2, linewidth=0)
+    if not after.bars:
+        ax.fill_between(after.x, after.height, color="C0", alpha=0.2, linewidth=0)
     shapes.frame(ax, [*drawn, after], window, None)
+
+
+def _mesh(
+    target: Target, name: str, after: Outline, other: Outline, window: tuple[float, float]
+) -> tuple[np.ndarray, tuple[float, float]]:
+    """Points that resolve both shapes across a window, and that window within the support."""
+    if after.discrete:
+        for axis in (axis for axis in target.axes if axis.name == name):
+            window = max(window[0], axis.low), min(window[1], axis.high)
+        more = np.linspace(*window, POINTS).round() if after.whole else after.x
+    else:
+        window = window[0] - 0.05 * np.ptp(window), window[1] + 0.05 * np.ptp(window)
+        more = np.linspace(*window, POINTS)
+    x = np.unique(np.r_[more, after.x, other.x])
+    return x[(x >= window[0]) & (x <= window[1])], window
 
 
 def _outline(source: Posterior | Target, name: str) -> Outline | None:
