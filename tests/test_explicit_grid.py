@@ -73,6 +73,16 @@ def test_a_good_box_is_exact_and_says_so():
     )
 
 
+@pytest.mark.parametrize("weights", [(1, 2), (0, 3)])
+def test_a_function_of_the_nodes_has_a_smooth_density(weights):
+    exact = stats.norm(MEAN @ weights, np.sqrt(weights @ COVARIANCE @ weights))
+    law = fit_line()[0].derive(lambda a, b: weights[0] * a + weights[1] * b)
+    x = exact.ppf([0.1, 0.4, 0.8])
+
+    assert law.pdf(x) == pytest.approx(exact.pdf(x), rel=0.03)
+    assert np.ravel(law.hdi(0.9)) == pytest.approx(exact.interval(0.9), abs=0.05 * exact.std())
+
+
 def test_draws_fill_the_cells():
     draws = fit_line()[0].sample(20_000, seed=0)["a"]
 

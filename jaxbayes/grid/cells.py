@@ -3,11 +3,14 @@
 import math
 
 import numpy as np
+from scipy import special
 
 from jaxbayes.grid.laws import SketchLaw
 
 Known = tuple[float, float, float]
 """A mean, an sd and their error."""
+_SCORES = 4.0
+"""The density of a function is traced this many normal scores into each tail."""
 
 
 def moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
@@ -95,10 +98,23 @@ class NodeLaw(SketchLaw):
         self.values, index = np.unique(values, return_inverse=True)
         mass = np.bincount(index, weights) / weights.sum()
         self.levels = np.cumsum(mass) - mass / 2
-        self._error = float(mass.max() + weights.max() ** 0.75) / 2
+        self._step = float(mass.max())
+        self._error = float(self._step + weights.max() ** 0.75) / 2
 
     def cdf(self, x: np.ndarray) -> np.ndarray:
         return np.interp(x, self.values, self.levels, 0, 1)
+
+    def outline(self) -> tuple[np.ndarray, np.ndarray]:
+        """The slope of the quantiles against normal scores, smoothed over the steps of the nodes."""
+        edges = np.linspace(-_SCORES, _SCORES, 401)
+        levels = special.ndtr(edges)
+        quantiles, scores = self.ppf(levels), (edges[1:] + edges[:-1]) / 2
+        # Steps are wider in the tails, where a node holds more of what is left.
+        blur = np.clip(2 * np.sqrt(self._step) * np.exp(scores**2 / 8), 0.02, 0.6)
+        weights = np.exp(-0.5 * ((scores[:, None] - scores) / blur[:, None]) ** 2)
+        slopes = weights @ np.diff(quantiles) / weights.sum(axis=1)
+        x, first = np.unique((quantiles[1:] + quantiles[:-1]) / 2, return_index=True)
+        return x, (np.diff(levels) / np.maximum(slopes, 1e-300))[first]
 
     def density(self, x: np.ndarray) -> np.ndarray:
         knots, heights = self.outline()
