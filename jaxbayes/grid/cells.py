@@ -105,7 +105,7 @@ class NodeLaw(SketchLaw):
         return np.interp(x, self.values, self.levels, 0, 1)
 
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
-        """The slope of the quantiles against normal scores, smoothed over the steps of the nodes."""
+        """The slope of the quantiles against normal scores, smoothed over the steps of nodes."""
         edges = np.linspace(-_SCORES, _SCORES, 401)
         levels = special.ndtr(edges)
         quantiles, scores = self.ppf(levels), (edges[1:] + edges[:-1]) / 2
