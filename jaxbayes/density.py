@@ -71,5 +71,8 @@ class Density(Protocol):
     def rounding(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         """An estimate of the rounding error of ``log_density`` at a few points, in nats."""
 
+    def noise(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        """Like ``rounding`` but far slower, as it also sees cancellation within a formula."""
+
     def thinned(self, cost: float) -> "Density":
         """A stand-in for the search, of about this cost, from a weighted subset of the rows."""

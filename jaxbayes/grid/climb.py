@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.grid.peaks import EPS, Peaks, admit, join, spread, whiten
+from jaxbayes.grid.views import Repeated
 
 STENCIL_DROP = 0.04
 """The second difference that a stencil aims for, in nats: a step of a fifth of an sd."""
@@ -33,7 +34,14 @@ def climb(density: Density, which: np.ndarray, points: np.ndarray, frames: np.nd
     peaks = newton(density, starts)
     if peaks.smooth.all():
         return peaks
-    return join([peaks.take(peaks.smooth), evolve(density, peaks.take(~peaks.smooth))])
+    rough = evolve(density, peaks.take(~peaks.smooth))
+    # The population may only have crossed rough ground on its way to an ordinary peak.
+    alone = Repeated(density, rough.which)
+    again = newton(alone, rough._replace(which=np.arange(alone.count)), SETBACKS)
+    again = again.take(again.smooth)
+    rest = np.setdiff1d(np.arange(alone.count), again.which)
+    again = again._replace(which=rough.which[again.which])
+    return join([peaks.take(peaks.smooth), again, rough.take(rest)])
 
 
 @cache
@@ -75,12 +83,14 @@ def newton(density: Density, starts: Peaks, steps: int = NEWTON_STEPS) -> Peaks:
         gradient = (slopes[:, None, :d] @ turn)[:, 0]
         # Far from the top, the stencil must stand clear of the rounding of a huge log density.
         drop = np.maximum(STENCIL_DROP, -1e-10 * np.maximum(height, FLOOR))[:, None]
-        size = np.maximum(np.abs(curvature), 1e-4 * drop)
+        # On a straight slope there is no curvature to size a step by, and none to look for.
+        slope = (np.abs(curvature) < 1e-2 * drop) & (np.abs(gradient) > drop)
+        size = np.where(slope, np.abs(gradient) / 30, np.maximum(np.abs(curvature), 1e-4 * drop))
         frame = frame @ turn
         move = frame @ (gradient / size)[:, :, None]
         gain = (gradient * gradient / size).sum(axis=1)
         fitted = ((curvature > 0.2 * drop) & (curvature < 5 * drop)).all(axis=1)
-        stretch = np.maximum(np.sqrt(drop / size), 1e-4)
+        stretch = np.where(slope, 2, np.maximum(np.sqrt(drop / size), 1e-4))
         frame = frame * np.where(whole[:, None], stretch, 0.03)[:, None, :]
 
         trials = _around(point, move * STRIDES, density)

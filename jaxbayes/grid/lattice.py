@@ -113,9 +113,10 @@ def _waves(n: int) -> np.ndarray:
 
 def waves(terms: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
     """The strongest short wave in each row of ``terms``, which is a lattice of these counts."""
-    rows = len(terms)
+    rows, terms = len(terms), terms.reshape(len(terms), *counts)
+    # Many small products: BLAS would share one large one among threads, at a loss.
     for count in reversed(counts):
-        terms = (terms.reshape(-1, count) @ _waves(count)).reshape(rows, -1, 4).swapaxes(1, 2)
+        terms = np.moveaxis(terms @ _waves(count), -1, 1)
     return np.abs(terms.reshape(rows, -1)[:, 1:]).max(axis=1, initial=0)
 
 
@@ -156,7 +157,7 @@ def measure(
     weights /= total
     if not np.isfinite(values.sum()):
         values = np.where(weights > 1e-40, values, 0.0)
-    mean = np.vecdot(values, weights)
+    mean = np.einsum("kbn,bn->kb", values, weights)
     moved = values - mean[:, :, None]
     linear = np.multiply(moved, weights, out=columns[1 : 1 + k])
     if second:

@@ -87,14 +87,24 @@ class CrossingLaw(_Base):
         seen = np.array([crossings.low.min(), crossings.high.max()])
         self.ends = seen if ends is None else np.where(np.isnan(ends), seen, ends)
 
+    @cached_property
+    def _resolved(self) -> np.ndarray:
+        """The cells that span enough floats to have a slope, which those hard by a bound do not."""
+        cells = self.crossings
+        width = cells.high - cells.low
+        return width >= np.minimum(1e-9 * np.abs(cells.low), 1e-3 * width[cells.mass.argmax()])
+
     @quietly
     def density(self, x: np.ndarray) -> np.ndarray:
         # At the very end of its support, a density takes its value from just inside.
-        inside = self.crossings.ppf(np.array([1e-9, 1 - 1e-9]))
-        margin = 1e-7 * np.ptp(inside)
-        for end, within in zip(self.ends, inside):
-            x = np.where((x == end) & (abs(end - within) < margin), within, x)
-        return self.crossings.density(x)
+        cells, (first, last) = self.crossings, self.ends
+        low, high = cells.low[self._resolved].min(), cells.high[self._resolved].max()
+        near = 1e-6 * (high - low)
+        if low - first < near:
+            x = np.where(x >= first, np.maximum(x, low), x)
+        if last - high < near:
+            x = np.where(x <= last, np.minimum(x, np.nextafter(high, low)), x)
+        return cells.density(x)
 
     @quietly
     def cdf(self, x: np.ndarray) -> np.ndarray:
@@ -108,9 +118,10 @@ class CrossingLaw(_Base):
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
         crossings = self.crossings
         if crossings.in_sequence:
-            x = np.unique(
-                ((crossings.low + crossings.high) / 2)[crossings.mass > 1e-14 * crossings.total]
-            )
+            held = self._resolved & (crossings.mass > 1e-14 * crossings.total)
+            # The cells beside those that hold mass are the feet of each bump.
+            held = self._resolved & (held | np.roll(held, 1) | np.roll(held, -1))
+            x = np.unique(((crossings.low + crossings.high) / 2)[held])
         else:
             x = np.unique(crossings.bounds[0][np.searchsorted(crossings.bounds[1], OUTLINE_LEVELS)])
             x = np.interp(np.arange(0, len(x) - 0.9, 0.5), np.arange(len(x)), x)
@@ -223,9 +234,9 @@ class IntegerLaw(_Base):
 
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = self.ppf(np.array([1e-9, 1 - 1e-9]))
-        k = np.arange(low, min(high, low + 20_000) + 1)
+        k = np.arange(low, min(high, low + 4_000) + 1)
         if k[-1] < high:
-            k = np.union1d(k, self.ppf(np.linspace(0, 1, 2001)[1:-1]))
+            k = np.union1d(k, self.ppf(np.linspace(0, 1, 301)[1:-1]))
         return k, self.density(k)
 
 

@@ -6,7 +6,7 @@ answer. If they cannot, a tree is grown for that question, from the peaks that t
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -30,8 +30,9 @@ from jaxbayes.grid.rule import Estimate, Law
 from jaxbayes.grid.strands import Crossings
 from jaxbayes.grid.tree import Tree
 
-SKETCH = 2**16
-"""Evenly spread draws behind a rough answer, which is then good to about a thousandth of an sd."""
+ErrorAt = Callable[[float], float]
+SKETCH, SKETCH_ERROR = 2**16, 2e-4
+"""Evenly spread draws behind a rough answer, and about the error of their CDF."""
 CHECKED = np.array([0.5, 0.025, 0.975, 0.1, 0.9, 0.3, 0.7, 0.002, 0.998])
 LEVERAGE = np.array([1, 3, 3, 1, 1, 1, 1, 3, 3])
 """The quantiles at which a CDF has to vouch for itself, and how much its error counts at each."""
@@ -144,32 +145,71 @@ class Placed(Integrals):
         return integer and (not used or self._enumerated)
 
     def _law(self, function: Function, moments: Moments, used: list[int], discrete: bool) -> Law:
-        between = partial(self.between, function)
         # A count that is the same on all the probes may still take other values, rarely.
         exact = self._on_integers(used) and bool(used or not discrete)
         if exact or discrete:
             points, log_weights = self.nodes()
             atoms = AtomLaw(function(points), np.exp(log_weights), moments, self.error)
-            return atoms if exact else EventLaw(between, atoms, moments, self.aim)
+            if exact:
+                return atoms
+            strands = cache(lambda: self._best_crossings(function, used)[1:])
+            return EventLaw(partial(self._between, function, strands), atoms, moments, self.aim)
 
         def build() -> Law:
-            for crossings, error_at in self._crossings(function, used):
-                error = 0.0
-                for level, leverage in zip(crossings.near(CHECKED), LEVERAGE):
-                    error = max(error, error_at(level) * leverage)
-                    if error > self.goal and crossings.many:
-                        break
-                else:
-                    return CrossingLaw(
-                        crossings, moments, error, self._ends(function, used, crossings)
-                    )
-            return EventLaw(between, SketchLaw(function(self._sketch), moments), moments, self.aim)
+            error, crossings, error_at = self._best_crossings(function, used)
+            # In three dimensions the last digit would cost seconds for every value of the CDF.
+            enough = self.goal * (10 if len(self.density.axes) > 2 else 1)
+            rough: CrossingLaw | SketchLaw
+            if crossings and (error < SKETCH_ERROR or not crossings.many or error <= enough):
+                rough = CrossingLaw(
+                    crossings, moments, error, self._ends(function, used, crossings)
+                )
+                if error <= enough or not crossings.many:
+                    return rough
+            else:
+                rough = SketchLaw(function(self._sketch), moments)
+            between = partial(self._between, function, lambda: (crossings, error_at))
+            return EventLaw(between, rough, moments, self.aim)
 
         return DeferredLaw(build, moments)
 
+    def _best_crossings(
+        self, function: Function, used: list[int]
+    ) -> tuple[float, Crossings | None, ErrorAt]:
+        """The first crossings that meet the goal or else the best, with their worst error."""
+        best: tuple[float, Crossings | None, ErrorAt] = np.inf, None, lambda _: np.inf
+        for crossings, error_at in self._crossings(function, used):
+            error = 0.0
+            for level, leverage in zip(crossings.near(CHECKED), LEVERAGE):
+                error = max(error, error_at(level) * leverage)
+                if error > SKETCH_ERROR:
+                    break
+            if error < best[0] or not crossings.many:
+                best = error, crossings, error_at
+            if error <= self.goal:
+                break
+        return best
+
+    @quietly
+    def _between(
+        self,
+        function: Function,
+        strands: Callable[[], tuple[Crossings | None, ErrorAt]],
+        low: float,
+        high: float,
+    ) -> Estimate:
+        """The mass of an interval: from the crossings, if they can vouch for both of its ends."""
+        crossings, error_at = strands()
+        error = max((error_at(end) for end in (low, high) if np.isfinite(end)), default=0.0)
+        if crossings and error <= self.goal / 3:
+            below = crossings.cdf(np.array([low, high]).clip(-1e300, 1e300))
+            if min(below[1], 1 - below[0]) > RARE:
+                return Estimate(below[1] - below[0], np.float64(error))
+        return self.between(function, low, high)
+
     def _crossings(
         self, function: Function, used: list[int]
-    ) -> Iterator[tuple[Crossings, Callable[[float], float]]]:
+    ) -> Iterator[tuple[Crossings, ErrorAt]]:
         """Ever costlier ways to find a function's CDF, each with its error at a level."""
         if isinstance(self.base, Lattice):
             yield from slices.through_lattice(self.density, self.base, function, self.goal)

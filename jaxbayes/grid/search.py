@@ -99,8 +99,12 @@ def _trusted(density: Density, peaks: Peaks) -> Peaks:
     peaks = distinct(peaks, MOST_PEAKS)
     if leading(peaks.which).all():
         return peaks
-    noise = density.rounding(peaks.point.T[:, :, None], peaks.which)[:, 0]
-    sound = noise < 1e-2
+    sound = density.rounding(peaks.point.T[:, :, None], peaks.which)[:, 0] < 1e-2
+    rough = np.flatnonzero(sound & ~peaks.smooth & (peaks.height > FLOOR))
+    if len(rough):
+        sound[rough] = (
+            density.noise(peaks.point[rough].T[:, :, None], peaks.which[rough])[:, 0] < 0.1
+        )
     return peaks.take(sound | ~np.isin(peaks.which, peaks.which[sound]))
 
 
@@ -202,6 +206,7 @@ def _look_around(
     known = _known_spots(density)
     spots = [peaks.point[:, :, None] + sd * own, centre + width * prior, centre, known + 0 * sd]
     along = np.concatenate(spots, axis=2)
+    admit(density.axes, along.swapaxes(0, 1))
     along.sort(axis=2, kind="stable")
     n = along.shape[2]
     mirrors = _mirrors(d)
@@ -219,8 +224,12 @@ def _look_around(
     repeated = np.diff(along, axis=2) <= 1e-9 * sd  # as when a prior is centred on zero
     latest = np.maximum.accumulate(np.where(repeated, 0, np.arange(n - 1)), axis=2)
     rising = np.take_along_axis(rising, latest, axis=2)
+    # A point that repeats the one before it decides nothing.
+    line, step = np.nonzero((along[:, :, 1:] != along[:, :, :-1]).reshape(p * d, -1))
+    rising = rising.reshape(p * d, -1)[line, step]
+    top = np.flatnonzero(rising[:-1] & ~rising[1:] & (line[:-1] == line[1:]))
     candidate = np.zeros(values.shape, bool)
-    candidate[:, : d * n].reshape(p, d, n)[:, :, 1:-1] = rising[:, :, :-1] & ~rising[:, :, 1:]
+    candidate[line[top] // d, line[top] % d * n + step[top] + 1] = True
     candidate[:, d * n :] = values[:, d * n :] > peaks.height[:, None] - NEGLIGIBLE
     row, index = np.nonzero(candidate)
     start = points[:, row, index].T

@@ -68,8 +68,9 @@ class Crossings:
         row, cell = np.nonzero((mass > 0) & ~np.isnan(values[:, 1:] + values[:, :-1]))
         # Each cell is stored from its lower value to its higher.
         falling = values[row, cell + 1] < values[row, cell]
-        self.ordered = bool(np.all(falling == falling[0]))
-        self.falling = bool(falling[0])
+        rising = values[row, cell + 1] > values[row, cell]
+        self.falling = bool(falling.any())
+        self.ordered = not (self.falling and rising.any())
         low, high = cell + falling, cell + ~falling
         self.strand, self.mass, self.gathered = live[row], mass[row, cell], gathered[row, low]
         self.start, self.end = knots[row, low], knots[row, high]

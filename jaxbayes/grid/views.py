@@ -24,6 +24,9 @@ class View:
     def rounding(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         return self._call(self.base.rounding, points, which)
 
+    def noise(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        return self._call(self.base.noise, points, which)
+
     def prior_box(self) -> tuple[np.ndarray, np.ndarray]:
         return self.base.prior_box()
 
@@ -65,6 +68,19 @@ class Member(View):
 
 def member(density: Density, problem: int) -> Density:
     return density if density.count == 1 else Member(density, problem)
+
+
+class Repeated(View):
+    """A batch whose problem i is problem ``problems[i]`` of the base."""
+
+    def __init__(self, base: Density, problems: np.ndarray) -> None:
+        super().__init__(base)
+        self.problems, self.count = problems, len(problems)
+
+    def _call(
+        self, method: Callable[..., np.ndarray], points: np.ndarray, which: np.ndarray | None
+    ) -> np.ndarray:
+        return method(points, self.problems[which])
 
 
 class Sections(View):
