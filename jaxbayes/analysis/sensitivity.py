@@ -70,11 +70,11 @@ def _reading(
         return "undefined, as a moment does not exist"
     if max(abs(prior_mean) / 2, abs(prior_sd)) < NOTABLE:
         return "the data dominate"
-    # For two Gaussians, this is exactly the distance between their centres over its own sd.
-    if abs(prior_mean) > CONFLICT * np.sqrt(max(4 * abs(prior_sd * likelihood_sd), NOTABLE**2)):
+    # In a conflict the two pull the mean opposite ways. For two Gaussians, the pull over the root
+    # of these slopes is exactly the distance between their centres, in its own sds.
+    pull = min(abs(prior_mean), abs(likelihood_mean)) * (prior_mean * likelihood_mean < 0)
+    if pull > CONFLICT * np.sqrt(max(4 * abs(prior_sd * likelihood_sd), NOTABLE**2)):
         return "prior-data conflict"
-    return (
-        "the prior dominates"
-        if max(abs(likelihood_mean) / 2, abs(likelihood_sd)) < NOTABLE
-        else "the prior and the data both count"
-    )
+    if max(abs(likelihood_mean) / 2, abs(likelihood_sd)) < NOTABLE:
+        return "the prior dominates"
+    return "the prior and the data both count"

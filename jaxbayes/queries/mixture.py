@@ -229,6 +229,7 @@ class MixtureLaw:
         return max(self._moments[2], self.site.solved.grid.error)
 
     def moments(self) -> tuple[float, float]:
+        self.site.solved.accept(self._moments[2], "The predictive mean and sd")
         return self._moments[0], self._moments[1]
 
     def _mean(self, aspect: str, x: np.ndarray, unit: float = 1.0) -> np.ndarray:

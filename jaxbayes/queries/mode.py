@@ -27,7 +27,7 @@ JUMPS = 4.0 ** np.arange(6)
 def joint_mode(solved: Solved) -> np.ndarray:
     """The point (d,) where the density in the model's own units, with no Jacobian, is highest."""
     density = solved.target.tempered(jacobian=0)
-    points = solved.nodes[0]
+    points = (solved.nodes if solved.box is None else solved.grid.nodes())[0]
     heights = density.log_density(points)
     if solved.box is not None:
         return points[:, heights.argmax()]

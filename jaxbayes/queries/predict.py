@@ -5,7 +5,7 @@ mixture of conditional laws, a joint fit with the parameters, and last of all dr
 """
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -138,7 +138,11 @@ class Predictor:
         return _DrawnLaw(draws, lambda: (mean, sd, error))
 
     def marginal(self, label: str, name: str, member: int) -> Marginal:
-        law = partial(self.solved.accepted, label, partial(self.law, name, member))
+        def law() -> Law:
+            found = self.law(name, member)
+            if not isinstance(found, MixtureLaw):  # that checks each answer, and only when asked
+                self.solved.accept(found.error, f"The distribution of {label!r}")
+            return found
 
         def draw(n: int, rng: np.random.Generator) -> np.ndarray:
             if self.forecast.sites[name].random and not self.forecast.samplers[name]:

@@ -21,6 +21,8 @@ Columns = Callable[[np.ndarray, np.ndarray], np.ndarray]
 EMPTY = -40.0
 """A node with a lower log weight than this holds no mass that any answer could show."""
 SKETCH_NODES = 4096
+MOST_LISTED = 2**20
+"""Draws stand in for the nodes of a larger explicit grid. They only serve checks and guesses."""
 VALUES_AT_ONCE = 2**18
 """Nodes times quantities in one integral, which leaves the rule room to refine in little memory."""
 LEAST_COLUMNS = 16
@@ -65,6 +67,9 @@ class Solved:
     @cached_property
     def nodes(self) -> tuple[np.ndarray, np.ndarray]:
         """The points ``(d, n)`` that hold any mass, and their log weights."""
+        if self.box is not None and self.grid.evaluations > MOST_LISTED:
+            n = MOST_LISTED // 16
+            return self.grid.draw(n, np.random.default_rng(0)), np.full(n, -np.log(n))
         points, log_weights = self.grid.nodes()
         keep = log_weights > EMPTY
         return points[:, keep], log_weights[keep]
