@@ -35,8 +35,13 @@ WORTH_SPLITTING = 1e9
 """Nanoseconds of expected work above which more parts may pay."""
 MOST_SPLIT = 16
 """The parts beyond which their number grows only slowly."""
-WITNESSES = 256
-DEBUG = False
+FIT_COST = 3e6
+"""Nanoseconds to refit one axis of one part."""
+MOST_WALKERS, WITNESSES = 4096, 256
+MOVED = 0.2
+"""Nats by which the evidence must change for the bulk to be surveyed again."""
+HOPELESS = 0.05
+"""The error expected of the whole budget, above which it is not spent."""
 
 
 def adapt(
@@ -54,7 +59,7 @@ def adapt(
     survey = None
     while True:
         tally, (points, logs) = _first_look(Nodes(density, mixture, size, step), goal, wild)
-        if survey is None or step == 1 or abs(survey.log_evidence - tally.log_evidence) > 0.2:
+        if survey is None or step == 1 or abs(survey.log_evidence - tally.log_evidence) > MOVED:
             survey = Survey(tally)
         survey.judge(tally)
         even = effective(np.exp(logs) * tally.leverage(points)) / tally.count
@@ -62,44 +67,49 @@ def adapt(
 
         affordable = min(max(budget / tally.nodes.cost, 2.0 * FEWEST_NODES), MOST_NODES)
         needed = tally.count * (tally.error / aim) ** RATE
-        reach = min(WITHIN_REACH * max(size, 2**14), affordable)
+        reach = min(WITHIN_REACH * max(size, FEWEST_NODES // 2), affordable)
         last = affordable < 8 * size and not collapsed
-        final = last or (step > 0 and not collapsed and needed < reach)
-        if final and _uncovered(tally, survey, seen)[1] < (np.inf if last else 2 * aim):
-            while tally.count < FEWEST_NODES:
-                tally.extend(2 * tally.sizes)
-            tally.refine(aim, affordable if last else min(1.5 * reach, affordable))
-            if tally.error < 2.5 * aim:  # so near that it would be a waste to start again
-                tally.refine(aim, min(8 * tally.count, affordable))
+        if last and tally.error * np.sqrt(tally.count / affordable) < HOPELESS:
+            _finish(tally, aim, affordable, affordable)
+        elif step and not collapsed and needed < reach:
+            if _uncovered(tally, survey, seen)[1] < 2 * aim:
+                _finish(tally, aim, min(1.5 * reach, affordable), affordable)
             last |= tally.count > affordable / 2
         missed, doubt = _uncovered(tally, survey, seen)
-        if DEBUG:
-            print(
-                f"{step} n={tally.count} K={len(mixture.fitted)} even={even:.3f} err={tally.error:.1e} doubt={doubt:.1e} Z={tally.log_evidence:.4f} t={__import__('time').process_time():.2f}",
-                tally.errors.argmax(),
-            )
         if last or (tally.count >= FEWEST_NODES and max(tally.errors.max(), doubt) <= aim):
             tally.error = max(tally.error, doubt)
             return tally, survey
 
-        sample = joined(_sample(tally), missed)
-        budget -= tally.count * tally.nodes.cost
+        sample, parts = joined(_sample(tally), missed), len(mixture.fitted)
+        budget -= tally.count * tally.nodes.cost + parts * len(density.axes) * FIT_COST
         if step > 3 or (step > 0 and even < UNEVEN):
-            walkers = min(size // 8, 4096)
+            walkers = min(size // 8, MOST_WALKERS)
             sample = _walked(tally, sample, walkers, step)
             budget -= STEPS * walkers * density.cost
         seen = _heaviest(tally, sample)
         # More parts make every node dearer, so they wait until refitting alone has stopped paying.
         stalled = 1 / even - 1 > 0.5 * (1 / before - 1) and (size > FIRST_NODES or step > 2)
-        parts = len(mixture.fitted)
         split = stalled and needed * tally.nodes.cost > WORTH_SPLITTING
-        mixture = mixture.refitted(*sample, split * min(parts, max(MOST_SPLIT - parts, parts // 8)))
+        mixture = mixture.refitted(*sample, _splits(parts) if split else 0)
         if not scouted and even < (LOST if step < 3 else COLLAPSED):
             scouted, (part, log_evidence) = True, scout(density)
             better = parts == 1 and log_evidence > tally.log_evidence - 1
             mixture = mixture.alone(part) if better else mixture.joined(part)
         step, repeats, before = step + 1, repeats + collapsed, even
-        size = size if collapsed and (repeats % 3 or size >= 2**15) else 2 * size
+        size = size if collapsed and (repeats % 3 or size >= FEWEST_NODES) else 2 * size
+
+
+def _finish(tally: Tally, aim: float, expected: float, affordable: float) -> None:
+    """Refine to the aim, and give up at the ``expected`` nodes unless it is nearly met."""
+    while tally.count < FEWEST_NODES:
+        tally.extend(2 * tally.sizes)
+    tally.refine(aim, expected)
+    if tally.error < 2.5 * aim:
+        tally.refine(aim, min(8 * tally.count, affordable))
+
+
+def _splits(parts: int) -> int:
+    return min(parts, max(MOST_SPLIT - parts, 2 * (parts < 2 * MOST_SPLIT)))
 
 
 def _breadth(mixture: Mixture) -> int:

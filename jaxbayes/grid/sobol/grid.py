@@ -230,13 +230,13 @@ class SobolGrid:
         if tally.mean[0] < RARE:
             return self._rare(event, tally)
         tally.refine(self._reachable * min(1, 10 * tally.mean[0]), self._affordable)
-        return Estimate(tally.mean[0].clip(max=1), np.float64(tally.error))
+        return Estimate(tally.mean[0].clip(max=1), np.asarray(tally.error))
 
     def _rare(self, event: Function, rough: Tally) -> Estimate:
         """The mass of an event, as the evidence of the posterior that is cut down to it."""
         density, aim = Restricted(self.density, event), RARE_AIM * self._reachable
         if rough.error < aim * rough.mean[0]:
-            return Estimate(rough.mean[0], np.float64(rough.error))
+            return Estimate(rough.mean[0], np.asarray(rough.error))
         points, logs = self.rule.listed(self.rule.at_most(self.sizes, SORTED))
         inside = event(points) > 0
         if rough.error < 0.3 * rough.mean[0] and inside.sum() > 20 * len(points):
@@ -244,7 +244,7 @@ class SobolGrid:
         else:
             peaks = self._peaks_within(density)
             if peaks.height[0] < FLOOR:
-                return Estimate(rough.mean[0], np.float64(rough.error))
+                return Estimate(rough.mean[0], np.asarray(rough.error))
             first = Mixture.on_peaks(density, peaks)
         tally = adapt(density, first, Goal(nothing, evidence=True), aim, self._budget)[0]
         mass = np.exp(tally.log_evidence - self.log_evidence)

@@ -14,9 +14,9 @@ from jaxbayes.grid.sobol.sample import Sample, joined
 from jaxbayes.grid.views import Sections
 
 DISTANCES = {
-    "linear": np.concatenate([[4, 8, 20, 100], 10.0 ** np.r_[3:7, 8:20:3, 20:130:10]]),
-    "log": np.concatenate([4 * 1.6 ** np.arange(10), [1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9]]),
-    "integer": np.concatenate([[4, 8, 20], 10.0 ** np.arange(2, 13)]),
+    "linear": np.concatenate([[3.3, 4, 5, 8, 20, 100], 10.0 ** np.r_[3:7, 8:20:3, 20:130:10]]),
+    "log": np.concatenate([[3.3, 4], 5 * 1.6 ** np.arange(9), [1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9]]),
+    "integer": np.concatenate([[3.3, 5, 8, 20], 10.0 ** np.arange(2, 13)]),
 }
 """Where the strides end, in widths of the bulk."""
 LOG_MARKS = np.array([120.0, 180.0, 250.0, 320.0, 650.0])
@@ -32,10 +32,10 @@ def _strides(density: Density, axis: int, sign: int, centre: float, width: float
     if kind == "log":
         away = np.append(away[(away < 100) | (away > 1e3)], LOG_MARKS - sign * centre)
     away = np.unique(np.minimum(away, abs(limit - centre)))
-    away = away[away >= 4 * width]
+    away = away[away >= 3 * width]
     if kind == "integer":
-        away = np.ceil(away)
-    before = np.append(2 * width, away[:-1])
+        away = np.unique(np.ceil(away))
+    before = np.append(2.3 * width, away[:-1])
     length = away - before if kind == "log" else away * np.log(away / before)
     return np.array([centre + sign * away, np.log(length)])
 
@@ -60,7 +60,7 @@ def straight(density: Density, draws: np.ndarray) -> Sample:
         lines[-1][axis] = at[:, None]
         lengths.append(length - np.log(4 * width[axis]))
     linear = np.array([axis.kind == "linear" for axis in density.axes])
-    swell = DISTANCES["linear"]
+    swell = DISTANCES["linear"][1:]
     lines.append(some * np.where(linear[:, None], swell, 1)[:, :, None])
     lengths.append(np.log(swell) * linear.sum() + np.log(np.diff(np.log(swell), prepend=1)))
     if linear.sum() < 2:
