@@ -46,7 +46,10 @@ class Block(Protocol):
         """Roughly the nanoseconds that one node of one line takes."""
 
     def sheaf(self, shared: np.ndarray, members: np.ndarray) -> Sheaf:
-        """The lines of the groups ``members`` (b,) at the shared points (d, b)."""
+        """The lines of the groups ``members`` (b,) at the shared points (d, b).
+
+        Members of shape (m, 1) are each taken at every point, which gives m times b lines.
+        """
 
 
 @dataclass(frozen=True, eq=False)

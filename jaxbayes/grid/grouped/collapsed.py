@@ -5,6 +5,7 @@ points where it matters: the further a point lies below the summit, the less is 
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,8 @@ class Collapsed(View):
         """The coordinate and width of each distinct group at the summit."""
         self.rivals = np.full((2, len(self.weights)), np.nan)
         """Likewise for a second peak, where one has been seen."""
+        self.awkward = np.zeros(len(self.weights), bool)
+        """The distinct groups on whose lines a finer lattice has been seen to be wasted."""
         self.tolerance = min(1e-4, 3e-3 / len(split.kinds))
         self.shapes = [Shape.covering(0.5, np.array([-5.5]), np.array([5.5]))] * len(split.blocks)
         self.cost = self.base.cost + self._costs().sum()
@@ -82,12 +85,12 @@ class Collapsed(View):
     def rounding(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         sweeps = self.sweeps(points.reshape(len(points), -1), moments=False)
         weights = self.weights[self.weights > 0]
-        noise = np.concatenate([np.sqrt(weights**2 @ s.lines.noise**2) for _, s in sweeps])
+        noise = np.concatenate([weights @ s.lines.noise for _, s in sweeps])
         return self.base.rounding(points) + noise.reshape(points.shape[1:])
 
     def sweeps(self, points: np.ndarray, *, moments: bool) -> Iterator[tuple[slice, Sweep]]:
         """The groups that have a weight at points (d, n), a few points at a time."""
-        step = max(1, PAIRS_AT_ONCE // np.count_nonzero(self.weights))
+        step = int(np.clip(PAIRS_AT_ONCE // np.count_nonzero(self.weights), 1, LINES_AT_ONCE // 4))
         for start in range(0, points.shape[1], step):
             some = slice(start, start + step)
             yield some, self._sweep(points[:, some], moments)
@@ -96,22 +99,26 @@ class Collapsed(View):
         kinds = np.flatnonzero(self.weights)
         weights, count = self.weights[kinds], points.shape[1]
         own = self.base.log_density(points) + self.split.constant
-        live = np.flatnonzero(own > FLOOR)
         table = np.zeros((len(Integrals._fields), len(kinds), count))
-        found = Integrals(*table)
-        kind, point = np.repeat(np.arange(len(kinds)), len(live)), np.tile(live, len(kinds))
-        for rows, work in self.works(points, point, kinds[kind], None, moments):
-            table[:, kind[rows], point[rows]] = work.integrals
+        found, live = Integrals(*table), own > FLOOR
+        chosen = slice(None) if live.all() else np.flatnonzero(live)
+        for index, some, work in self.begun(points[:, chosen], kinds, moments):
+            work.lattices(self.shapes[index], np.inf)
+            table[:, some, chosen] = np.reshape(work.integrals, (len(table), len(kinds[some]), -1))
 
         logs = own + weights @ found.log_mass
         rough = weights @ np.nan_to_num(found.error).clip(0, 3)
         summit = np.fmax.reduce(logs - rough, initial=self.summit) if self.learning else self.summit
         depth = np.nan_to_num(summit - logs - rough, nan=np.inf)
-        tolerance = np.minimum(self.tolerance * np.exp(depth.clip(0, DEEPEST) / 2), 1e-2)
+        tolerance = np.minimum(
+            self.tolerance * np.exp(depth.clip(0, DEEPEST) / 2), 1e-3 if self.learning else 1e-2
+        )
         missed = ~(found.error <= np.maximum(tolerance, 4 * found.noise))
         missed |= ~np.isnan(self.rivals[0, kinds, None])
         kind, point = np.nonzero(missed & (depth < DEEPEST) & (logs > FLOOR))
-        for rows, work in self.works(points, point, kinds[kind], tolerance[point], moments):
+        for rows, work in self.works(
+            points, point, kinds[kind], tolerance[point], moments, [*map(_larger, self.shapes)]
+        ):
             table[:, kind[rows], point[rows]] = work.integrals
         logs = own + weights @ found.log_mass
         logs = np.where(logs < np.inf, logs, -np.inf)
@@ -123,53 +130,58 @@ class Collapsed(View):
         if self.tick:
             self.tick(count)
         self.evaluations += count
-        return Sweep(logs, self._added(found.error + found.noise), found)
+        return Sweep(logs, self._added(found.error) + weights @ found.noise, found)
 
     def _added(self, errors: np.ndarray) -> np.ndarray:
         """The ripples of distinct lines have unrelated signs. What their tails lose has one sign."""
         weights = self.weights[self.weights > 0]
         return np.sqrt(weights**2 @ errors**2) + TAIL_SHARE * weights @ errors
 
+    def begun(
+        self, points: np.ndarray, kinds: np.ndarray, moments: bool
+    ) -> Iterator[tuple[int, slice, Work]]:
+        """Each of some distinct groups, in order, at every point, with only the lines' tops found."""
+        count = points.shape[1]
+        for index, some in (
+            self._pieces(kinds, max(1, LINES_AT_ONCE // max(count, 1))) if count else ()
+        ):
+            sheaf = self.split.blocks[index].sheaf(points, kinds[some, None] - self.starts[index])
+            guess = None if self.guess is None else self.guess[:, kinds[some]].repeat(count, axis=1)
+            yield index, some, Work(sheaf, guess, moments=moments)
+
     def works(
         self,
         points: np.ndarray,
         point: np.ndarray,
         kind: np.ndarray,
-        tolerance: np.ndarray | None,
+        tolerance: np.ndarray,
         moments: bool,
-        shapes: list[Shape] | None = None,
+        shapes: list[Shape],
     ) -> Iterator[tuple[slice, Work]]:
-        """Integrate the lines of the distinct groups ``kind``, in order, at ``points[:, point]``.
-
-        With no tolerance each gets a single lattice. With one, the first lattice is of ``shapes``,
-        or else a little larger than that one.
-        """
-        for rows, work in self.started(points, point, kind, moments, tolerance is not None):
-            index = np.searchsorted(self.starts, kind[rows.start], "right") - 1
-            if tolerance is None:
-                work.lattices(self.shapes[index], np.inf)
-            else:
-                rivals = self.rivals[:, kind[rows]]
-                alone = np.isnan(rivals[0, work.open])
-                work.open, later = work.open[alone], work.open[~alone]
-                work.lattices(
-                    shapes[index] if shapes else _larger(self.shapes[index]), tolerance[rows]
+        """Integrate the lines of the distinct groups ``kind``, in order, at ``points[:, point]``."""
+        for index, rows in self._pieces(kind, LINES_AT_ONCE):
+            own = kind[rows]
+            sheaf = self.split.blocks[index].sheaf(points[:, point[rows]], own - self.starts[index])
+            guess = None if self.guess is None else self.guess[:, own]
+            work = Work(sheaf, guess, moments=moments, patient=True)
+            later = (self.awkward[own] | ~np.isnan(self.rivals[0, own]))[work.open]
+            work.open, rest = work.open[~later], work.open[later]
+            work.lattices(shapes[index], tolerance[rows])
+            if self.learning:
+                failed, tried = (
+                    np.bincount(x, minlength=len(self.awkward)) for x in (own[work.open], own)
                 )
-                work.open = np.sort(np.concatenate([work.open, later]))
-                work.panels(tolerance[rows], rivals)
+                self.awkward |= 2 * failed > tried
+            work.open = np.sort(np.concatenate([work.open, rest]))
+            work.panels(tolerance[rows], self.rivals[:, own])
             yield rows, work
 
-    def started(
-        self, points: np.ndarray, point: np.ndarray, kind: np.ndarray, moments: bool, patient: bool
-    ) -> Iterator[tuple[slice, Work]]:
-        """The same lines, a sheaf at a time, with only their tops found."""
-        ends = np.searchsorted(kind, self.starts)
-        for block, first, low, high in zip(self.split.blocks, self.starts, ends, ends[1:]):
-            for start in range(low, high, LINES_AT_ONCE):
-                rows = slice(start, min(start + LINES_AT_ONCE, high))
-                sheaf = block.sheaf(points[:, point[rows]], kind[rows] - first)
-                guess = None if self.guess is None else self.guess[:, kind[rows]]
-                yield rows, Work(sheaf, guess, moments=moments, patient=patient)
+    def _pieces(self, kinds: np.ndarray, size: int) -> Iterator[tuple[int, slice]]:
+        """Stretches of sorted distinct groups that lie in one block, with the number of that."""
+        ends = np.searchsorted(kinds, self.starts)
+        for index, (low, high) in enumerate(pairwise(ends)):
+            for start in range(low, high, size):
+                yield index, slice(start, min(start + size, high))
 
     def locate(self, kind: int) -> tuple[Block, int]:
         """The block of a distinct group, and its number there."""
@@ -178,10 +190,8 @@ class Collapsed(View):
 
     def settle(self, summit: np.ndarray, aim: float) -> Integrals:
         """Fix the summit, and fit the first lattice of each block to its lines there."""
-        self.tolerance, self.learning = (
-            aim / 4 / float(self._added(np.ones(len(self.weights)))),
-            False,
-        )
+        self.tolerance = aim / 4 / float(self._added(np.ones(len(self.weights))))
+        self.awkward[:] = False
         count, point = len(self.weights), summit[:, None]
         table = np.empty((len(Integrals._fields), count))
         first = [first_shape(1, self.tolerance)] * len(self.shapes)
@@ -192,8 +202,7 @@ class Collapsed(View):
             laid[np.searchsorted(self.starts, rows.start, "right") - 1] += work.shapes
             self.rivals[:, rows] = work.rivals()
         self.shapes = [_usual(seen, shape) for seen, shape in zip(laid, first)]
-        self.guess = table[5:].copy()
-        self.summit = -np.inf
+        self.guess, self.summit, self.learning = table[5:].copy(), -np.inf, False
         sweep = next(self.sweeps(point, moments=True))[1]
         self.summit = sweep.logs[0]
         return Integrals(*(field[:, 0] for field in sweep.lines))

@@ -69,7 +69,7 @@ def _runs(
         shapes.append(Shape.covering(own, *usual.step * np.array([usual.first, usual.last]) * 0.95))
     found = []
     for rows, work in density.works(points, point, kind, tolerance, moments, shapes):
-        own_runs = [_run(work, piece, fine) for piece in work.pieces]
+        own_runs = [_run(work, piece, fine) for piece in work.stretches()]
         total = sum(
             np.bincount(r.line, r.weights.sum(axis=1), rows.stop - rows.start) for r in own_runs
         )
@@ -129,12 +129,12 @@ def table(found: list[Run], count: int) -> tuple[np.ndarray, np.ndarray]:
 
 def tops(density: Collapsed, points: np.ndarray, kinds: np.ndarray) -> np.ndarray:
     """A typical coordinate and a width (2, kinds, n) of some distinct groups, in order."""
-    count = points.shape[1]
-    found = np.empty((2, len(kinds) * count))
-    point = np.tile(np.arange(count), len(kinds))
-    for rows, work in density.started(points, point, kinds.repeat(count), True, False):
-        found[:, rows] = work.result[5:]
-    return found.reshape(2, len(kinds), count)
+    found = np.empty((2, len(kinds), points.shape[1]))
+    for start in range(0, points.shape[1], LINES_AT_ONCE // 8):
+        span = slice(start, start + LINES_AT_ONCE // 8)
+        for _, some, work in density.begun(points[:, span], kinds, True):
+            found[:, some, span] = work.result[5:].reshape(2, len(kinds[some]), -1)
+    return found
 
 
 def quantiles(

@@ -23,8 +23,12 @@ from jaxbayes.groups import Sheaf
 
 LISTED = 40
 """An integer effect with no more values than this is summed in full, with no search."""
+WINDOWS = (24, 0.45), (100, 0.15)
+"""The steps to either side of an integer line's top, and their length in widths if that is over 1."""
+WAVE_LEVER, END_LEVER = 4.0, 300.0
+"""How much more a window's ripple, and its last term, may weigh in an sd than in the mass."""
 QUICK_STEPS, PATIENT_STEPS = 10, 60
-TRUSTED = 0.01
+TRUSTED = 0.1
 """Rounding beyond this many nats is taken off a line's mass, so that noise is never a peak."""
 VALLEY = 12.0
 """A lattice sees across a dip of this many nats, and may miss a peak beyond a deeper one."""
@@ -64,6 +68,7 @@ class Work:
     ) -> None:
         self.sheaf, self.moments = sheaf, moments
         self.pieces: list[Piece] = []
+        self.windows: list[Panels] = []
         self.shapes: list[np.ndarray] = []
         """The step and the two extents of each lattice that was good enough."""
         origin, axis = sheaf.frame[0], sheaf.axis
@@ -84,28 +89,62 @@ class Work:
     @property
     def integrals(self) -> Integrals:
         found = Integrals(*self.result)
-        return found._replace(log_mass=found.log_mass - np.maximum(found.noise - TRUSTED, 0))
+        return found._replace(log_mass=found.log_mass - np.maximum(16 * found.noise - TRUSTED, 0))
+
+    def _sum(self, rows: np.ndarray | None, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sum some integer lines over values (n, lines). Gives a result, and the terms' shares."""
+        logs = self.sheaf.log_density(values.T, rows).T
+        top = logs.max(axis=0)
+        shares = np.exp(logs - np.maximum(top, FLOOR))
+        total = shares.sum(axis=0)
+        shares /= total
+        result = np.zeros((len(self.result), len(top)))
+        result[0] = np.where(top > FLOOR, top + np.log(total), top)
+        result[4] = np.where(top > FLOOR, 4 * EPS * np.abs(top), 0)
+        if self.moments:
+            result[1] = mean = (values * shares).sum(axis=0)
+            result[2] = result[6] = np.sqrt((shares * (values - mean) ** 2).sum(axis=0))
+            result[5] = np.nan_to_num(np.rint(mean))
+        return result, shares
 
     def _list(self, values: np.ndarray) -> None:
         count = self.result.shape[1]
-        logs = self.sheaf.log_density(np.broadcast_to(values, (count, len(values)))).T
-        top = logs.max(axis=0)
-        weights = np.exp(logs - np.maximum(top, FLOOR))
-        total = weights.sum(axis=0)
-        self.result[0] = np.where(top > FLOOR, top + np.log(total), top)
-        self.result[4] = np.where(top > FLOOR, 4 * EPS * np.abs(top), 0)
-        if self.moments:
-            self.result[1] = mean = values @ weights / total
-            self.result[2] = np.sqrt((weights * (values[:, None] - mean) ** 2).sum(axis=0) / total)
-            self.result[5:] = values[logs.argmax(axis=0)], self.result[2]
+        self.result = self._sum(None, np.broadcast_to(values[:, None], (len(values), count)))[0]
         ends = (np.broadcast_to(x, count) for x in (values[0], values[-1] + 1, 0.0, 1.0, 0))
         self.pieces.append(Piece(Panels(np.arange(count), *ends), values - values[0]))
+
+    def _windows(self, tolerance: np.ndarray | float) -> None:
+        """The lattice of an integer line: equal steps about its top, judged as any lattice is."""
+        for reach, step in WINDOWS:
+            rows, axis = self.open, self.sheaf.axis
+            if not len(rows):
+                return
+            stride, steps = (
+                np.maximum(np.floor(step * self.tops.width[rows]), 1),
+                np.arange(2 * reach + 1.0),
+            )
+            low = np.maximum(np.rint(self.tops.offset[rows]) - reach * stride, axis.low)
+            high = low + 2 * reach * stride
+            result, shares = self._sum(rows, low + steps[:, None] * stride)
+            ripple = np.abs((-1) ** steps @ shares) * (stride > 1) * WAVE_LEVER
+            ends = shares[0] * (low > axis.low) + shares[-1] * (high < axis.high)
+            result[0], result[3] = (
+                result[0] + np.log(stride),
+                np.nan_to_num(ripple + ends * END_LEVER, nan=1),
+            )
+            good = result[3] <= np.broadcast_to(tolerance, self.result[0].shape)[rows]
+            self.result[:4, rows[good]], self.open = result[:4, good], rows[~good]
+            self.windows.append(Panels(rows, low, high + 1, low, stride, 0 * rows).take(good))
+
+    def stretches(self) -> list[Piece]:
+        """Where the nodes of all the closed lines lie."""
+        return [*self.pieces, *(_runs(each) for each in self.windows if len(each.line))]
 
     def lattices(self, shape: Shape, tolerance: np.ndarray | float) -> None:
         """Close the open lines that a lattice, of this first shape, integrates to the tolerance."""
         rows, sheaf = self.open, self.sheaf
         if not len(rows) or sheaf.axis.kind == "integer":
-            return
+            return self._windows(tolerance)
         tops, left = self.tops, np.ones(self.result.shape[1], bool)
 
         def values(points: np.ndarray, some: np.ndarray) -> np.ndarray:

@@ -100,17 +100,25 @@ class Groups:
 
     def sheaf(self, shared: np.ndarray, members: np.ndarray) -> "Sheaf":
         stages, staged = _stages(self.staged.kernel.output), self.staged
-        inputs = {}
+        members, inputs = np.atleast_2d(members), {}
         for x in stages.leaves:
-            value = (staged.scalars if x.op == "slot" else staged.arrays)[x.params[0]].swapaxes(
-                -1, -2
-            )
-            if x.op == "slot" and value.min() == value.max():
-                value = value[:, :1]
-            value = value if value.shape[-1] == 1 else value.take(members, axis=-1)
+            value = (staged.scalars if x.op == "slot" else staged.arrays)[x.params[0]]
+            if value.shape[-2] == 1 or (x.op == "slot" and value.min() == value.max()):
+                value = value[..., :1, :]
+            else:
+                value = value[..., 0].take(members, axis=-1)
             inputs[x] = value != 0 if x.dtype == BOOL else value
-        still = dict(zip(stages.still, stages.per_line(inputs, shared[:, None])))
-        return Sheaf(self.axis, stages, still, len(members), max(1, _PIECE // max(self.rows, 1)))
+        lines = np.broadcast_shapes(members.shape, shared.shape[1:])
+
+        def flat(x: np.ndarray) -> np.ndarray:
+            if x.shape[-2:] == (1, 1):
+                return x
+            return np.broadcast_to(x, (*x.shape[:-2], *lines)).reshape(*x.shape[:-2], 1, -1)
+
+        still = dict(zip(stages.still, map(flat, stages.per_line(inputs, shared[:, None]))))
+        return Sheaf(
+            self.axis, stages, still, lines[0] * lines[1], max(1, _PIECE // max(self.rows, 1))
+        )
 
 
 @dataclass(frozen=True, eq=False)

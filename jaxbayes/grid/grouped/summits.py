@@ -1,0 +1,90 @@
+"""Find the peaks of the shared parameters, whose every evaluation costs a line for each group.
+
+These are the steps of the ordinary search, more sparingly taken: fewer points, and a population only
+where Newton's method has left the best climber unfinished.
+"""
+
+import numpy as np
+
+from jaxbayes.density import FLOOR
+from jaxbayes.grid import search, tails
+from jaxbayes.grid.climb import climb, evolve, newton
+from jaxbayes.grid.grouped.collapsed import Collapsed
+from jaxbayes.grid.peaks import Peaks, admit, distinct, join
+from jaxbayes.grid.search import NEGLIGIBLE, SEARCH_COST, Effort, Found
+
+EFFORT = Effort(scan=64, line=128, starts=8)
+STEPS, ROUNDS = 30, 3
+RAY = np.concatenate([1.25 ** np.arange(6, 26), 10.0 ** np.arange(4, 100, 8)])
+"""Distances at which the posterior of a parameter with a flat prior must be seen to fall."""
+_ONE = np.zeros(1, int)
+
+
+def find(density: Collapsed) -> Found:
+    scout = density.thinned(SEARCH_COST)
+    points, values = search._scan(scout, _ONE, EFFORT)
+    peaks = _climbed(scout, *search._starts(scout, _ONE, points, values, EFFORT))
+    check_flat_priors(scout, peaks.point[0])
+    if not peaks.smooth[0]:
+        rough = peaks.take(np.flatnonzero(~peaks.smooth)[: EFFORT.starts // 2])
+        peaks = distinct(join([peaks.take(peaks.smooth), evolve(scout, rough)]), EFFORT.starts)
+    else:
+        peaks = peaks.take(peaks.smooth)
+    seen, fresh = [(points, values)], peaks.take(slice(1))
+    for _ in range(ROUNDS):
+        rivals, *probes = search._look_around(scout, fresh, EFFORT)
+        seen.append((probes[0], probes[1]))
+        new = np.flatnonzero(~search._near_any(peaks, rivals[1]))[: EFFORT.starts]
+        if not len(new):
+            break
+        found = _climbed(scout, *(each[new] for each in rivals))
+        found = found.take(found.smooth | (found.height > peaks.height[0] + 1))
+        fresh = found.take(~search._near_any(peaks, found.point)).take(slice(1))
+        peaks = distinct(join([peaks, found]), 3 * EFFORT.starts)
+        if not len(fresh.which):
+            break
+    if scout is not density:
+        # A sample of the groups misjudges the heights, the more so the more groups it stands for.
+        margin = NEGLIGIBLE + 0.5 * density.weights.sum()
+        peaks = distinct(climb(density, *search._heaviest(peaks, margin)[:3]), EFFORT.starts)
+        density.evaluations += scout.evaluations
+    peaks = search._heaviest(peaks, NEGLIGIBLE)
+    reach = np.tile(np.array([[np.inf], [-np.inf]]), (1, 1, len(density.axes)))
+    everywhere = (np.concatenate(each, axis=-1) for each in zip(*seen))
+    search._note_reach(density, peaks.take(slice(1)), *everywhere, reach)  # type: ignore[call-arg]
+    return Found(peaks, reach)
+
+
+def _climbed(
+    density: Collapsed, which: np.ndarray, points: np.ndarray, frames: np.ndarray
+) -> Peaks:
+    starts = Peaks(which, points, frames, np.full(len(which), -np.inf), np.zeros(len(which), bool))
+    whole = any(axis.kind == "integer" for axis in density.axes)
+    peaks = evolve(density, starts) if whole else newton(density, starts, STEPS)
+    # A climber that was cut short beside a summit is no peak of its own.
+    return distinct(peaks._replace(height=peaks.height - 0.5 * ~peaks.smooth), 2 * EFFORT.starts)
+
+
+def check_flat_priors(density: Collapsed, best: np.ndarray) -> None:
+    """Raise if the density levels off along an axis whose prior is flat.
+
+    As a spread goes to zero the groups merge, and the likelihood tends to that of one group. However
+    far below the peak that plateau lies, it has no end. The rays start from the best point, and from
+    0 in case that is already at the end of the floats.
+    """
+    ways, from_best = np.array([-1.0, 1.0, -1.0, 1.0]), np.array([True, True, False, False])
+    for index in density.split.unbounded:
+        points = np.tile(best[:, None, None], (1, len(ways), len(RAY)))
+        points[index] = (best[index] * from_best)[:, None] + ways[:, None] * RAY
+        inside = np.abs(points[index]) <= tails.WALLS[density.axes[index].kind]
+        logs, noise = np.full((2, *inside.shape), -np.inf)
+        at = admit(density.axes, points[:, inside])
+        logs[inside], noise[inside] = density.log_density(at), density.rounding(at)
+        for way, may_rise, log, error in zip(ways, from_best, logs, noise):
+            drop = np.abs(log - log[0])
+            last = np.flatnonzero((log > -np.inf) & (error < 1e-3 + 1e-9 * drop))[-3:]
+            if len(last) == 3 and log[last[-1]] > FLOOR:
+                rise = np.diff(log[last])
+                slack = 3e-3 + 8 * error[last[-1]] + 1e-9 * abs(log[last[-1]])
+                if (rise > -slack).all() and (may_rise or (rise < slack).all()):
+                    raise tails.improper(density.axes, [(index, int(way))])

@@ -1,0 +1,121 @@
+"""Add up the moments of every parameter, and the lines' errors, over weighted shared points.
+
+The rows are the shared scalars and then the distinct groups. A moment that draws much of its sum
+from points of no weight, or from where rounding takes over, is still growing there and diverges.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from jaxbayes.grid.grouped.clouds import Cloud
+from jaxbayes.grid.grouped.collapsed import Collapsed
+from jaxbayes.grid.grouped.lines import Integrals
+from jaxbayes.grid.peaks import EPS, Peaks
+from jaxbayes.grid.tails import DIVERGENT_SHARE
+
+REMOTE, NOISY = 50.0, 1e-4
+"""Nats below the summit, and nats of rounding in a line, from which on a point counts as far out."""
+LEAST_INTEGER_SD = 0.01
+"""A class that is all but certain has an sd near 0. Its errors are measured against this."""
+
+
+class Scales(NamedTuple):
+    """What is known of each row before a sum."""
+
+    centre: np.ndarray
+    unit: np.ndarray
+    wild: np.ndarray  # (2, rows) whether the mean and the sd diverge
+
+
+class Rung(NamedTuple):
+    """One rule's answers."""
+
+    cloud: Cloud
+    log_evidence: float
+    mean: np.ndarray
+    sd: np.ndarray
+    error: float
+    scales: Scales
+
+    def distance(self, other: "Rung") -> float:
+        gaps = np.fmax(np.abs(self.mean - other.mean), np.abs(self.sd - other.sd))
+        gaps = np.where(self.scales.wild[1], np.abs(self.mean - other.mean), gaps)
+        gaps = np.where(self.scales.wild[0], 0, np.nan_to_num(gaps, nan=np.inf)) / self.scales.unit
+        return max(abs(self.log_evidence - other.log_evidence), float(gaps.max()))
+
+
+def first_scales(density: Collapsed, peak: Peaks | None, summit: Integrals) -> Scales:
+    centre, unit = summit.mean, summit.sd
+    if peak is not None:
+        steps = np.pad(peak.frame[0], [(0, 0), (1, 0)])
+        values = density.values(peak.point[0, :, None] + steps)
+        centre = np.append(values[:, 0], centre)
+        unit = np.append(np.abs(values - values[:, :1]).max(axis=1), unit)
+    centre = np.nan_to_num(centre, posinf=0, neginf=0)
+    unit = np.where((unit > 0) & (unit < np.inf), unit, 1.0)
+    return Scales(centre, _floored(density, centre, unit), np.zeros((2, len(unit)), bool))
+
+
+def _floored(density: Collapsed, centre: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    whole = np.repeat(
+        [b.axis.kind == "integer" for b in density.split.blocks], np.diff(density.starts)
+    )
+    least = LEAST_INTEGER_SD * np.pad(whole, (len(unit) - len(whole), 0))
+    return np.maximum(unit, least + 1e-9 * np.abs(centre) + 1e-300)
+
+
+class Tally:
+    def __init__(self, density: Collapsed, scales: Scales) -> None:
+        self.density, self.scales = density, scales
+        self.sums, self.remote = np.zeros((2, 2, len(scales.centre)))
+        self.error, self.total = 0.0, 0.0
+
+    def add(
+        self, points: np.ndarray, log_volumes: np.ndarray, weighted: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The log weight of each point, and the most that any moment has there, in its own unit.
+
+        If ``weighted``, the volumes already hold the density.
+        """
+        logs, lever = np.empty((2, points.shape[1]))
+        density, (centre, unit, wild) = self.density, self.scales
+        for some, (heights, error, lines) in density.sweeps(points, moments=True):
+            logs[some] = log_volumes[some] + (0 if weighted else heights)
+            weights = np.exp(logs[some] - density.summit)
+            live = (heights > density.summit - 6 * REMOTE) & (weights > 0)
+            shared = density.values(points[:, some]) if density.axes else points[:, some]
+            first = (np.vstack([shared, lines.mean]) - centre[:, None]) / unit[:, None]
+            second = first**2
+            second[len(shared) :] += (lines.sd / unit[len(shared) :, None]) ** 2
+            first[:, ~live] = second[:, ~live] = 0
+            self.sums += first @ weights, second @ weights
+            far = (heights < density.summit - REMOTE) | (
+                lines.noise.max(axis=0) > NOISY + 1e3 * lines.noise.min()
+            )
+            self.remote += first[:, far] @ weights[far], second[:, far] @ weights[far]
+            self.error += np.where(live, error.clip(0, 1), 0) @ weights
+            self.total += weights.sum()
+            second[wild[1]] = np.where(wild[0, wild[1], None], 0, np.abs(first[wild[1]]))
+            lever[some] = np.fmax.reduce(second, axis=0, initial=0).clip(0, 1e200)
+        return logs, lever
+
+    def rung(self, cloud: Cloud, error: float = 0.0) -> Rung:
+        """The answers, from a cloud whose weights are not yet normalised."""
+        log_evidence = float(logsumexp(cloud.log_weights))
+        lattices = tuple(each._replace(logs=each.logs - log_evidence) for each in cloud.lattices)
+        cloud = Cloud(cloud.points, cloud.log_weights - log_evidence, lattices, cloud.index)
+        centre, unit, wild = self.scales
+        sizes = np.abs(self.sums) + self.total
+        wild = wild | ~(np.abs(self.remote) <= DIVERGENT_SHARE * sizes) | ~np.isfinite(sizes)
+        wild[1] |= wild[0]
+        first, second = self.sums / self.total
+        mean = np.where(wild[0], first * np.inf, centre + unit * first)
+        sd = np.where(wild[1], np.inf, unit * np.sqrt(np.maximum(second - first**2, 0)))
+        # A moment that may yet turn out to diverge must not set the unit of the next sum.
+        centre = np.where(np.abs(first) < 100, mean, centre)
+        unit = _floored(self.density, centre, np.where(sd < 100 * unit, sd, unit))
+        rounding = (EPS * np.abs(centre) / unit).max()
+        error += self.error / self.total + rounding
+        return Rung(cloud, log_evidence, mean, sd, error, Scales(np.nan_to_num(centre), unit, wild))
