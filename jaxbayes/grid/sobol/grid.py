@@ -179,7 +179,8 @@ class SobolGrid:
         curve = Curve(*self._values(function, sizes))
         most = min(self._affordable, 2 * LISTED * self.patience)
         while curve.error > self._reachable and 2 * SCRAMBLES * sizes.sum() < most:
-            sizes = 2 * sizes
+            wanted = min((curve.error / self._reachable) ** RATE, most / SCRAMBLES / sizes.sum())
+            sizes = sizes * 2 ** max(int(np.log2(wanted)), 1)
             curve = Curve(*self._values(function, sizes))
         return curve, self._support(function, curve.seen)
 

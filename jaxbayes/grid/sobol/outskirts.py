@@ -86,7 +86,7 @@ def _bulk(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def curved(density: Density, draws: np.ndarray, log_evidence: float) -> Sample:
-    """Points (d, n) and log shares of the mass, along the ridge of each axis that is not a switch."""
+    """Points (d, n) and log shares of the mass, along the ridge of each axis but a switch."""
     smooth = [k for k, axis in enumerate(density.axes) if axis.kind != "integer"]
     found = [(np.empty((len(draws), 0)), np.empty(0))]
     if len(smooth) > 1:
