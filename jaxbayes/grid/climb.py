@@ -102,7 +102,7 @@ def newton(density: Density, starts: Peaks, steps: int = NEWTON_STEPS) -> Peaks:
         height = np.maximum(top, height)
 
         smooth = fitted & (gain < np.where(rose, 0.05, 0.5))
-        setbacks += ~(rose & whole)
+        setbacks += ~(whole & (rose | (stretch.min(axis=1) < 0.3)))
         stop = smooth | (setbacks >= SETBACKS) | (height < FLOOR) | (step == steps - 1)
         if stop.any():
             ended = Peaks(which, point, frame / np.sqrt(drop)[:, :, None], height, smooth)

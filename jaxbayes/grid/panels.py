@@ -43,9 +43,8 @@ class Panels(NamedTuple):
         """Coordinates (p, n) at these fractions of each panel, and their derivatives."""
         low, high = self.stretched()
         span = (high - low)[:, None]
-        offset = np.sinh(low[:, None] + span * fractions)
-        scale = self.scale[:, None]
-        return self.centre[:, None] + scale * offset, scale * span * np.sqrt(1 + offset * offset)
+        t, scale = low[:, None] + span * fractions, self.scale[:, None]
+        return self.centre[:, None] + scale * np.sinh(t), scale * span * np.cosh(t)
 
 
 def join(parts: Sequence[Panels]) -> Panels:

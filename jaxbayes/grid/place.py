@@ -12,8 +12,11 @@ from jaxbayes.grid.lattice import MOST_NODES, Laid, first_shape, lay, stretch, u
 from jaxbayes.grid.peaks import EPS, triangular
 from jaxbayes.grid.placed import Placed
 from jaxbayes.grid.search import Found
+from jaxbayes.grid.sobol import outskirts
 from jaxbayes.grid.views import Counted, member
 
+RIDGE_PEAKS = 8
+"""More peaks than this are likely to be points on a curved ridge, which may have no end."""
 ONE_PEAK = 6.0
 """Peaks within this many sds of the highest may share its lattice."""
 
@@ -37,6 +40,8 @@ def place(
         counted, own = member(density, problem), found.of(problem)
         try:
             tails.check_ridge(counted, own.peaks.take(slice(1)))
+            if len(own.peaks.which) > RIDGE_PEAKS:
+                outskirts.check_curved(counted, own.peaks.take(slice(1)))
             tree = trees.grow(counted, own, counted.values, aim, patience=patience)
         except JaxBayesError as refusal:
             yield problem, refusal

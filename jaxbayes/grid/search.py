@@ -63,6 +63,9 @@ def search(density: Density, which: np.ndarray) -> Found:
     peaks = _trusted(scout, climb(scout, *_starts(scout, which, points, values, effort)))
     best = peaks.take(leading(peaks.which))
     rivals, probes, probed = _look_around(scout, best, effort)
+    if len(rivals[0]):
+        first = (each[: effort.starts * len(which)] for each in rivals)
+        peaks = _trusted(scout, join([peaks, climb(scout, *first)]))
 
     doubt = np.unique(np.concatenate([peaks.which[~leading(peaks.which)], rivals[0]]))
     doubt = np.union1d(doubt, best.which[~best.smooth])
@@ -235,7 +238,9 @@ def _look_around(
     start = points[:, row, index].T
     away = peaks.take(row).distance(start)
     # A mirror image that lies on this peak's own slope is no rival.
-    fresh = np.where(index < d * n, away > 3, away > 12)
+    fresh = np.where(
+        index < d * n, (away > 1.5) | (values[row, index] > peaks.height[row] + 0.5), away > 12
+    )
     order = np.flatnonzero(fresh)[np.argsort(-values[row, index][fresh], kind="stable")]
     rivals = peaks.which[row[order]], start[order], peaks.frame[row[order]]
     every = slice(0, d * n, max(1, n // 128))

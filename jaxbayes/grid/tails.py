@@ -15,7 +15,7 @@ from jaxbayes.grid.climb import climb
 from jaxbayes.grid.peaks import Peaks, admit, spread, triangular, whiten
 from jaxbayes.grid.views import Sections
 
-WALLS = {"linear": 1e100, "log": 300.0, "integer": 1e11}
+WALLS = {"linear": 1e80, "log": 300.0, "integer": 1e11}
 """A rule that went past this coordinate was stopped by the floats, if its tail had not ended."""
 LARGEST, HUGE = 1e150, 1e100
 """Where a standardised quantity is clipped, so that it has a square, and where it counts as remote."""
@@ -60,10 +60,11 @@ def check_ridge(density: Density, peak: Peaks) -> None:
     beyond = np.flatnonzero(np.abs(peak.point[0]) > walls(density.axes))
     if len(beyond):
         raise improper(density.axes, list(zip(beyond, np.sign(peak.point[0, beyond]))))
+    _check_axes(density, peak)
     widths = spread(peak.frame[0])
     thinness = np.linalg.norm(whiten(peak.frame, np.diag(widths)[None])[0], axis=0)
     along = np.flatnonzero(thinness > THIN)
-    if len(along) < 2 or peak.smooth[0]:
+    if len(along) < 2:
         return
     order = [along[0], *(each for each in range(len(widths)) if each != along[0])]
     lower = triangular(peak.frame[0, order])
@@ -73,6 +74,22 @@ def check_ridge(density: Density, peak: Peaks) -> None:
     if thinness.max() > THIN**2 / 10 or tops.height.max() > peak.height[0] - 2:
         signs = np.sign(peak.frame[0, along] @ peak.frame[0, along[0]])
         raise improper(density.axes, list(zip(along, signs)))
+
+
+def _check_axes(density: Density, peak: Peaks) -> None:
+    """Raise if a line along one axis holds as much far out as it does half way, and that matters."""
+    d = len(density.axes)
+    # Off centre, since one line through the very peak may be a knife edge with no mass.
+    origin = peak.point[0] + peak.frame[0] @ (0.0371 / np.arange(1, d + 1))
+    ends = [(k, sign) for k in range(d) if density.axes[k].kind == "linear" for sign in (-1, 1)]
+    away = np.array([1e70, 1e140])
+    for k, sign in ends:
+        points = np.repeat(origin[:, None], 2, axis=1)
+        points[k] = sign * away
+        logs = density.log_density(admit(density.axes, points))
+        half, far = logs + np.log(away / spread(peak.frame[0])[k])
+        if far > max(half - 1, peak.height[0] - 14) and density.noise(points).max() < 0.1:
+            raise improper(density.axes, [(k, sign)])
 
 
 def improper(axes: Sequence[Axis], ends: Sequence[tuple[int, int]]) -> ImproperPosteriorError:

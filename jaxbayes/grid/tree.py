@@ -149,6 +149,7 @@ def grow(
             "NumPyro's NUTS."
         ) from None
 
+    overdraft = min(OVERDRAFT * budget, patience * BUDGET / BOOKKEEPING)
     best: Tree | None = None
     walls = tails.walls(axes)
     threshold = max(1e-3, aim)
@@ -173,7 +174,7 @@ def grow(
             # A pass that outruns the budget is lost, so the last ones are short.
             boldest = 0.01 if builder.evaluations < budget / 15 else 0.2
             threshold *= np.clip(0.3 * aim / error, boldest, 0.3)
-        builder.budget = budget * (1 if best.error < USABLE else OVERDRAFT)
+        builder.budget = budget if best.error < USABLE else max(budget, overdraft)
         try:
             lines = builder.improve(lines, Demand(demand.log_weights, demand.units, threshold))
         except OutOfBudget:

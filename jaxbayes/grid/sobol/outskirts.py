@@ -8,6 +8,7 @@ follows a funnel or a ridge. Laplace's estimate then gives the mass of the strid
 import numpy as np
 
 from jaxbayes.density import FLOOR, Density
+from jaxbayes.grid import tails
 from jaxbayes.grid.climb import newton
 from jaxbayes.grid.peaks import Peaks, admit, bounds, spread, triangular
 from jaxbayes.grid.sobol.sample import Sample, joined
@@ -99,6 +100,15 @@ def curved(density: Density, draws: np.ndarray, log_evidence: float) -> Sample:
                 strides = _strides(density, axis, sign, centre[axis], width[axis])
                 found += _walk(density, centre, frame, axis, free, strides, log_evidence)
     return _sound(density, *joined(*found))
+
+
+def check_curved(density: Density, peak: Peaks) -> None:
+    """Raise if a ridge through this peak holds its mass all the way to the end of the floats."""
+    z = np.random.default_rng(0).standard_normal((len(density.axes), 64))
+    draws = admit(density.axes, peak.point.T + peak.frame[0] @ z)
+    points, logs = curved(density, draws, peak.log_mass()[0])
+    logs -= np.logaddexp.reduce(logs, initial=0)
+    tails.check_proper(density.axes, points, logs, tails.walls(density.axes))
 
 
 def _walk(
