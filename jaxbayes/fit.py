@@ -4,12 +4,14 @@ import numbers
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
 from jaxbayes.errors import ImproperPosteriorError, JaxBayesError
+from jaxbayes.kernel.devices import Devices, sharing
 from jaxbayes.many import Posteriors, solve_many
-from jaxbayes.model.target import read, read_many
+from jaxbayes.model.target import Target, read, read_many
 from jaxbayes.posterior import Posterior
 from jaxbayes.queries.solved import solved
 
@@ -42,7 +44,8 @@ def fit(
     progress : bool, optional
         Whether to show a bar. By default one appears after a second, in a terminal or a notebook.
     devices : sequence of jax.Device, optional
-        The devices to spread the grid over. By default, JAX's default device.
+        The devices to spread the grid over. By default, JAX's default device. If they belong to
+        several processes, each of those must make the same call.
 
     Returns
     -------
@@ -68,8 +71,13 @@ def fit(
         raise JaxBayesError(
             "Give tol or grid, not both: an explicit grid has whatever error its cells leave."
         )
-    with _Progress(progress) as tick:
-        target = read(model, data)
+    with _Progress(progress) as tick, sharing(devices) as team:
+        try:
+            target = read(model, data, devices=team)
+        except JaxBayesError as refusal:
+            _agree(team, [refusal], tol, grid)
+            raise
+        _agree(team, [target], tol, grid)
         return Posterior(solved(target, tol, grid, tick))
 
 
@@ -79,6 +87,7 @@ def fit_many(
     *,
     tol: float | None = None,
     progress: bool | None = None,
+    devices: Any = None,
 ) -> Posteriors:
     """Fit one model to many data sets, each on its own grid and to the accuracy of `fit`.
 
@@ -88,7 +97,7 @@ def fit_many(
         An ordinary NumPyro model.
     datasets : iterable
         Mappings or DataFrames, which may differ in length.
-    tol, progress : optional
+    tol, progress, devices : optional
         As for `fit`.
 
     Returns
@@ -112,8 +121,10 @@ def fit_many(
             f"datasets must be a sequence of data sets, not a {type(datasets).__name__}. "
             "For the groups of a DataFrame, pass [rows for _, rows in frame.groupby(column)]."
         )
-    with _Progress(progress) as tick:
-        posteriors = solve_many(read_many(model, datasets), tol, tick)
+    with _Progress(progress) as tick, sharing(devices) as team:
+        targets = read_many(model, datasets, team)
+        _agree(team, targets, tol)
+        posteriors = solve_many(targets, tol, tick)
     if errors := posteriors.errors:
         warnings.warn(
             f"{len(errors):,} of {len(posteriors):,} data sets could not be fitted, at positions "
@@ -151,6 +162,16 @@ def prior(model: Callable[..., Any], data: Any = None) -> Posterior:
         raise ImproperPosteriorError(
             f"jb.prior needs a proper prior. With no data: {refusal}"
         ) from None
+
+
+def _agree(team: Devices | None, targets: list[Target | JaxBayesError], *options: Any) -> None:
+    """Processes that fit different things would mix their results, or wait for ever."""
+    if team is not None:
+        each = (
+            [x.plan.reading.digest, *x.inputs.values()] if isinstance(x, Target) else [type(x)]
+            for x in targets
+        )
+        team.agree(chain(options, chain.from_iterable(each)))
 
 
 def _check_tol(tol: Any) -> None:

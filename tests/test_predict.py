@@ -118,6 +118,22 @@ def test_a_censored_site_predicts_the_value_itself():
     assert stats.kstest(draws, stats.lomax(4, scale=3.5).cdf).pvalue > FALSE_ALARM
 
 
+@pytest.mark.parametrize("kind", ["left", "interval"])
+def test_other_censoring(kind):
+    def model(y):
+        noise, no = dist.Normal(numpyro.sample("m", dist.Normal(0, 1)), 1), np.zeros(len(y), bool)
+        left = dist.LeftCensoredDistribution(noise, no)
+        fn = left if kind == "left" else dist.IntervalCensoredDistribution(noise, no, no)
+        numpyro.sample("y", fn, obs=y)
+
+    post = jb.fit(model, {"y": [0.0, 1.0] if kind == "left" else [[0.0, 1.0], [1.0, 2.0]]})
+    got = post.predict()
+    assert [got["y[1]"].mean(), got["y[1]"].var()] == pytest.approx(
+        [post["m"].mean(), post["m"].var() + 1], abs=1e-6
+    )
+    assert got.sample(3, seed=0)["y"].shape == (3, 2)
+
+
 def test_a_support_that_depends_on_a_parameter():
     def model(y=None):
         numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.Pareto(1.0, 2.0))), obs=y)

@@ -7,10 +7,10 @@ stretched as the lattice is, in a coordinate that is free of its support's bound
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, xlogy
+from scipy.special import expit
 
 from jaxbayes.grid.lattice import STRETCH, stretch
-from jaxbayes.queries.mixture import Mixtures
+from jaxbayes.queries.mixture import SHORT_TABLE, Mixtures
 
 
 class Cells(NamedTuple):
@@ -39,7 +39,7 @@ class Cells(NamedTuple):
 def entropy(masses: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """Over the cells along the first axis."""
     masses = np.maximum(masses, 1e-300)
-    return (xlogy(masses * (widths > 0), widths) - masses * np.log(masses)).sum(axis=0)
+    return (masses * (np.log(np.where(widths > 0, widths, 1)) - np.log(masses))).sum(axis=0)
 
 
 def joined(parts: list[np.ndarray]) -> np.ndarray:
@@ -53,13 +53,13 @@ def joined(parts: list[np.ndarray]) -> np.ndarray:
 def cut(site: Mixtures, members: np.ndarray, step: float, reach: float, most: int) -> Cells | None:
     """The cells of some members, or None if a discrete site has more than ``most`` values."""
     if site.discrete:
-        listed = site.listing(members, most)
+        listed = site.listing(members, SHORT_TABLE if "log_cdf" in site.aspects else most)
         if listed is not None:
             values = np.repeat(listed[:, None], len(members), axis=1)
             return Cells(site, members, values, np.ones(values.shape))
         if "log_cdf" not in site.aspects:
             return None
-        low, high = (site.ppf(members, np.full(len(members), q), False) for q in (1e-9, 1 - 1e-9))
+        low, high = (site.ppf(members, np.full(len(members), q), False) for q in (1e-8, 1 - 1e-8))
         if not (count := (high - low).max() + 1) <= most:
             return None
         values = low + np.arange(count)[:, None]

@@ -1,8 +1,8 @@
 """The expected information gain of experiments that have not been run.
 
 The gain is the entropy of the outcome, less its mean entropy given the parameters of interest. Both
-are sums over cells of the outcome. For all the parameters, each term is a mean over the posterior.
-For some of them, the others are first summed out along the inner axes of a nested rule.
+are sums over cells of the outcome, on a nested rule whose inner axes sum out the other parameters.
+If all are of interest and that rule cannot vouch for itself, the posterior's own grid takes over.
 """
 
 import math
@@ -19,17 +19,18 @@ from jaxbayes.model.outcomes import forecasts
 from jaxbayes.queries.derived import blocks
 from jaxbayes.queries.predict import Predictor
 from jaxbayes.queries.solved import Solved
+from jaxbayes.solve import FEW, MANY_AIM
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FEW_CELLS, MOST_CELLS = 256, 2**16
-"""Joint outcomes beyond a few are summed on a nested rule, which holds little in memory."""
+FEW_CELLS, MOST_CELLS = 512, 2**16
+"""The joint outcomes that the posterior's own grid is asked for at once, and the most in all."""
 FIRST_STEP, FIRST_REACH, ROUNDS = 0.5, 5.0, 6
 """Of the cells of a continuous outcome, in stretched sds. A round narrows or extends them."""
 GOAL = 5.0
-"""The error of a gain that is aimed for, in nats, as a multiple of the fit's aim."""
-VALUES_AT_ONCE = 2**20
+"""The error of a gain that is aimed for, in nats, as a multiple of a tight aim."""
+VALUES_AT_ONCE = 2**17
 
 
 @quietly
@@ -52,6 +53,10 @@ def next_test(solved: Solved, candidates: Any, about: str | Iterable[str] | None
         result[positions] = _gains(Predictor(solved, forecast), outer)
     solved.accept(result[:, 1].max() / (GOAL if solved.tol else 1), "The information gain")
     return pd.DataFrame(result.clip(0), index=index, columns=["information_gain", "error"])
+
+
+def _goal(solved: Solved) -> float:
+    return GOAL * solved.aim if solved.aim < MANY_AIM / GOAL else solved.aim
 
 
 def _axes_of(solved: Solved, names: Iterable[str]) -> np.ndarray | None:
@@ -113,16 +118,13 @@ def _gains(predictor: Predictor, outer: np.ndarray | None) -> np.ndarray:
         if len(cells) < len(found) or math.prod(len(each.values) for each in cells) > MOST_CELLS:
             break
         widths = joined([each.widths for each in cells])
-        if outer is None and (len(cells) == 1 or len(widths) <= FEW_CELLS):
-            masses, within, blur, error = _about_all(predictor, elements[0][0], cells)
-        else:
-            masses, within, blur, error = _about_some(solved, cells, outer)
+        masses, within, blur, error = _sums(predictor, elements[0][0], cells, outer)
         coarse, short = _shortfall(cells, masses, widths)
         coarse += blur
         result[problems] = np.column_stack(
             [entropy(masses, widths) - within, error + coarse + short]
         )
-        again = coarse + short > np.maximum(GOAL * solved.aim, error / 3)
+        again = coarse + short > np.maximum(_goal(solved), error / 3)
         if not again.any() or all(each.site.discrete for each in cells):
             break
         reach += 3 * (short[again].max() > solved.aim)
@@ -134,6 +136,29 @@ def _gains(predictor: Predictor, outer: np.ndarray | None) -> np.ndarray:
             "Rate fewer rows at a time, or observe their total, as with a Binomial."
         )
     return result
+
+
+def _sums(
+    predictor: Predictor, name: str, cells: list[Cells], outer: np.ndarray | None
+) -> tuple[np.ndarray, ...]:
+    """The cells' predictive masses, the mean entropy given the parameters, and two errors.
+
+    The first is that of cells too wide for the outcome's own noise, and the second the rule's.
+    """
+    solved, (first, *rest) = predictor.solved, cells
+    size, narrow = math.prod(len(x.values) for x in cells), np.zeros(len(first.members), bool)
+    if not rest and not first.site.discrete and "entropy" in first.site.aspects:
+        narrow = predictor.is_narrow(first.site, first.members)
+    can_use_grid = outer is None and size <= FEW_CELLS
+    if can_use_grid and (narrow.any() or len(solved.target.axes) > FEW):
+        return _by_grid(predictor, name, cells, narrow)
+    found = _by_nesting(solved, cells, outer)
+    # Where a support moves, every cell brings an edge of its own, which is too much to trace.
+    jagged = len(solved.target.axes) > 1 and any(each.site.moving for each in cells)
+    short = (found[3] > np.maximum(_goal(solved), found[2])).any()
+    if can_use_grid and short and not jagged:
+        return _by_grid(predictor, name, cells, narrow)
+    return found
 
 
 def _shortfall(cells: list[Cells], masses: np.ndarray, widths: np.ndarray) -> np.ndarray:
@@ -154,16 +179,12 @@ def _shortfall(cells: list[Cells], masses: np.ndarray, widths: np.ndarray) -> np
     return np.array([coarse, short])
 
 
-def _about_all(predictor: Predictor, name: str, cells: list[Cells]) -> tuple[np.ndarray, ...]:
-    """The cells' predictive masses, the mean entropy given every parameter, and two errors.
-
-    The first is that of cells too wide for the outcome's own noise, and the second the rule's.
-    """
-    solved, (first, *rest) = predictor.solved, cells
+def _by_grid(
+    predictor: Predictor, name: str, cells: list[Cells], narrow: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """As means over the posterior, whatever its shape. A narrow outcome has a law of its own."""
+    solved, first = predictor.solved, cells[0]
     count, size = len(first.members), math.prod(len(each.values) for each in cells)
-    narrow = predictor.is_narrow(first.site, first.members) & (
-        not rest and "entropy" in first.site.aspects
-    )
     masses, (within, blur, error) = np.empty((size, count)), np.zeros((3, count))
     summed = [not each.site.discrete and "entropy" not in each.site.aspects for each in cells]
     wide, sharp = np.flatnonzero(~narrow), np.flatnonzero(narrow)
@@ -187,32 +208,34 @@ def _about_all(predictor: Predictor, name: str, cells: list[Cells]) -> tuple[np.
     return masses, within, blur, error
 
 
-def _about_some(
+def _by_nesting(
     solved: Solved, cells: list[Cells], outer: np.ndarray | None
 ) -> tuple[np.ndarray, ...]:
-    """The same given only some parameters, on finer and finer rules until two agree."""
+    """On finer and finer nested rules, until two agree."""
     count, widths = len(cells[0].members), joined([each.widths for each in cells])
     masses, (within, blur) = np.zeros(widths.shape), np.zeros((2, count))
     (gain, error), open_ = np.full((2, count), np.inf), np.arange(count)
+    # Cells resolve the edges of a moving support poorly, and a closed form needs none.
+    closed = outer is None and all(x.site.moving and "entropy" in x.site.aspects for x in cells)
     for points, weights, missed in nested_rules(solved, outer):
         shares = weights.sum(axis=1)
         masses[:, open_], within[open_], blur[open_] = 0, 0, 0
-        for i in open_:
-            own = [each.take(np.array([i])) for each in cells]
-            for some in blocks(
-                len(shares), max(1, VALUES_AT_ONCE // (len(widths) * weights.shape[1]))
-            ):
+        room = max(1, VALUES_AT_ONCE // (len(widths) * weights.shape[1]))
+        for block in blocks(len(open_), max(1, room // len(shares))):
+            i, own = open_[block], [each.take(open_[block]) for each in cells]
+            for some in blocks(len(shares), room):
                 flat = points[:, some].reshape(len(points), 1, -1)
-                joint = joined([each.masses(flat) for each in own]).reshape(
-                    -1, *weights[some].shape
-                )
-                lines = np.vecdot(joint, weights[some])
-                masses[:, i] += lines.sum(axis=1)
+                joint = joined([each.masses(flat) for each in own])
+                lines = np.vecdot(joint.reshape(-1, len(i), *weights[some].shape), weights[some])
+                masses[:, i] += lines.sum(axis=2)
+                if closed:
+                    within[i] += sum(each.entropy(flat) for each in own) @ shares[some]
+                    continue
                 within[i] += entropy(lines / shares[some], widths[:, i, None]) @ shares[some]
-                blur[i] += 3 * np.abs(lines.sum(axis=0) - shares[some]).sum()
+                blur[i] += 3 * np.abs(lines.sum(axis=0) - shares[some]).sum(axis=1)
         now = entropy(masses, widths) - within
         error[open_], gain = np.abs(now - gain)[open_] + missed, now
-        open_ = np.flatnonzero(error > np.maximum(GOAL * solved.aim, blur))
+        open_ = np.flatnonzero(error > np.maximum(_goal(solved), blur))
         if not len(open_):
             break
     return masses, within, blur, error

@@ -5,6 +5,7 @@ Masks and censoring only say how a value was recorded, so they are stripped.
 """
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -50,7 +51,12 @@ SAMPLERS: dict[Any, tuple[tuple[str, ...], Sampler]] = {
 def uncensored(fn: Any) -> Any:
     """The distribution of the value itself."""
     fn = supports.unwrapped(fn)
-    return uncensored(fn.base_dist) if isinstance(fn, _CENSORED) else fn
+    if not isinstance(fn, _CENSORED):
+        return fn
+    # NumPyro 0.22 gives the base's arguments the wrapper's rank, but leaves its batch shape behind.
+    base = copy.copy(uncensored(fn.base_dist))
+    base._batch_shape = jnp.broadcast_shapes(base.batch_shape, (1,) * len(fn.batch_shape))
+    return base
 
 
 def is_interval(fn: Any) -> bool:

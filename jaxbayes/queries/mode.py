@@ -8,11 +8,14 @@ kink or a pole. Integers move by trial, with the continuous coordinates polished
 import numpy as np
 
 from jaxbayes.density import FLOOR, Density
+from jaxbayes.errors import TooManyParametersError
 from jaxbayes.grid.climb import climb, stencil
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.peaks import EPS, LIMITS, admit, distinct, triangular
 from jaxbayes.queries.solved import Solved
 
+MOST_AXES = 40
+"""A stencil grows with the square of the axes, which only group effects take this high."""
 STEP = 3e-3
 """Of a stencil, in sds: its rounding and its truncation are then both near 1e-10."""
 STARTS, RIVALS, CLOSE = 16, 6, 3.0
@@ -26,6 +29,11 @@ JUMPS = 4.0 ** np.arange(6)
 @quietly
 def joint_mode(solved: Solved) -> np.ndarray:
     """The point (d,) where the density in the model's own units, with no Jacobian, is highest."""
+    if len(solved.target.axes) > MOST_AXES:
+        raise TooManyParametersError(
+            f"The joint mode is found for up to {MOST_AXES} parameters, and the model has "
+            f"{len(solved.target.axes)}. Use summary(), or the mode of one, as in post[name].mode()."
+        )
     density = solved.target.tempered(jacobian=0)
     points = (solved.nodes if solved.box is None else solved.grid.nodes())[0]
     heights = density.log_density(points)
