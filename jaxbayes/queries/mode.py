@@ -32,7 +32,7 @@ def joint_mode(solved: Solved) -> np.ndarray:
     if len(solved.target.axes) > MOST_AXES:
         raise TooManyParametersError(
             f"The joint mode is found for up to {MOST_AXES} parameters, and the model has "
-            f"{len(solved.target.axes)}. Use summary(), or the mode of one, as in post[name].mode()."
+            f"{len(solved.target.axes)}. Use summary(), or post[name].mode() for one of them."
         )
     density = solved.target.tempered(jacobian=0)
     points = (solved.nodes if solved.box is None else solved.grid.nodes())[0]
