@@ -7,16 +7,19 @@ alone, so the same call always gives the same numbers.
 
 import math
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxbayes.kernel.devices import AXIS, Devices, default_device, place, sharding
 from jaxbayes.kernel.graph import Node, walk
 from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.program import Staged
@@ -42,18 +45,21 @@ _NARROW_ONLY = {"atan", "atan2", "foreign"}
 """With 512-bit vectors, JAX 0.10 gets atan wrong in float64, and a foreign primitive may use it."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_COMPILING = threading.Lock()
+"""Threads that need the same tile wait for one of them to compile it."""
+
+Started = TypeVar("Started")
 Tile = Callable[..., Any]
-"""Traces one tile: ``(kernel's output, *arguments)`` to its results."""
+"""Traces a tile: ``(kernel's output, whether on a CPU, *places, scalars, *arrays)`` to an array."""
+Job = tuple[Any, ...]
+"""The arrays that place a tile, and then the problem of each of its lines, or None for just one."""
 
 
-def _small_tile(output: Node, points: Any, scalars: Any, *arrays: Any) -> Any:
-    return spread(Emitter(points, scalars, arrays, False)(output), points.shape[1:])
+def _tile(vectorised: bool, output: Node, on_host: bool, points: Any, *data: Any) -> Any:
+    return spread(Emitter(points, data[0], data[1:], vectorised, on_host)(output), points.shape[1:])
 
 
-def _large_tile(output: Node, points: Any, scalars: Any, *arrays: Any) -> Any:
-    return spread(Emitter(points, scalars, arrays, True)(output), points.shape[1:])
+_small_tile, _large_tile = partial(_tile, False), partial(_tile, True)
 
 
 def _cpu_options(output: Node) -> dict[str, Any]:
@@ -67,17 +73,45 @@ def _cpu_options(output: Node) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=128)
-def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> Any:
-    sharding = jax.sharding.make_single_device_sharding(device)
-    structs = (jax.ShapeDtypeStruct(*spec, sharding=sharding) for spec in specs)
-    lowered = jax.jit(lambda *arguments: tile(output, *arguments)).lower(*structs)
-    return lowered.compile(_cpu_options(output) if device.platform == "cpu" else None)
+def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], on_host: bool) -> Any:
+    """Each spec is an argument's shape, type and sharding."""
+    function, mesh = partial(tile, output, on_host), getattr(specs[0][2], "mesh", None)
+    if mesh is not None:
+        function = _on_each_device(function, mesh, tuple(spec[2].spec for spec in specs))
+    structs = (jax.ShapeDtypeStruct(shape, dtype, sharding=on) for shape, dtype, on in specs)
+    return jax.jit(function).lower(*structs).compile(_cpu_options(output) if on_host else None)
+
+
+def _on_each_device(function: Callable[..., Any], mesh: Mesh, specs: tuple[Any, ...]) -> Any:
+    """A tile on each device, with all the results gathered if other processes need them."""
+    gathered = mesh.is_multi_process
+
+    def one(*arguments: Any) -> Any:
+        result = function(*(a[0] if len(spec) else a for a, spec in zip(arguments, specs)))
+        return jax.lax.all_gather(result, AXIS) if gathered else result[None]
+
+    out = sharding(mesh, not gathered).spec
+    return jax.shard_map(one, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False)
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool for each process, as threads do not survive a fork."""
     return ThreadPoolExecutor(CORES, "jaxbayes")
+
+
+def _is_host(device: Any) -> bool:
+    return bool(device.platform == "cpu")
+
+
+def _ahead(started: Iterable[Started], lead: int) -> Iterator[Started]:
+    """The same items, with this many more drawn before each is given."""
+    pending: deque[Started] = deque()
+    for item in started:
+        pending.append(item)
+        if len(pending) > lead:
+            yield pending.popleft()
+    yield from pending
 
 
 def power_of_two(limit: float, least: int, most: int) -> int:
@@ -93,25 +127,23 @@ def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _padded(staged: Staged) -> list[np.ndarray]:
-    """The arguments of a kernel, with each table padded to its capacity by rows of weight zero."""
+    """The arrays of a kernel, with each table padded to its capacity by rows of weight zero."""
     arrays = []
     for array, rows in zip(staged.arrays, staged.capacities):
         if rows:
             table, array = array, _aligned_zeros((len(array), rows, *array.shape[2:]))
             array[:, : table.shape[1]] = table
         arrays.append(array)
-    return [staged.scalars, *arrays]
+    return arrays
 
 
 class Runner:
-    """Evaluates a staged kernel on a device."""
+    """Evaluates a staged kernel on JAX's default device, or on the given ones."""
 
-    def __init__(self, staged: Staged, device: Any = None) -> None:
-        self.staged = staged
-        self.device = device or jax.default_device.value or jax.local_devices()[0]
-        if isinstance(self.device, str):
-            self.device = jax.local_devices(backend=self.device)[0]
-        self._on_host, self._cost = self.device.platform == "cpu", staged.cost
+    def __init__(self, staged: Staged, devices: Devices | None = None) -> None:
+        self.staged, self.devices = staged, devices
+        self.device = devices.first if devices else default_device()
+        self._on_host, self._cost = _is_host(self.device), staged.cost
         self.scale = 1 if self._on_host else _ACCELERATOR_SCALE
         kernel = staged.kernel
         # Tiles are sized from the shapes alone, so that new data compile nothing.
@@ -125,61 +157,103 @@ class Runner:
         self._small = power_of_two(small, least, min(self.room, 512 * self.scale))
         self._large = power_of_two(large, 16 * least, min(self.room, 8192 * self.scale))
         self._executables: dict[Any, Any] = {}
+        self._resident: dict[Mesh | None, list[Any]] = {}
+
+    @property
+    def _mesh(self) -> Mesh | None:
+        return self.devices.mesh if self.devices and self.devices.mesh.size > 1 else None
+
+    @property
+    def workers(self) -> int:
+        """How many tiles run at once. Processes that share devices may differ in their cores."""
+        return CORES if self._mesh is None else self._mesh.size
 
     @cached_property
-    def arguments(self) -> list[Any]:
-        """The data of a single problem. What is large, or bound for an accelerator, moves once."""
-        with jax.enable_x64(True):
-            return [
-                a if self._on_host and a.size < 4096 else jax.device_put(a, self.device)
-                for a in _padded(self.staged)
-            ]
+    def _data(self) -> list[np.ndarray]:
+        return _padded(self.staged)
 
-    @cached_property
-    def _batch_data(self) -> Staged:
-        return replace(self.staged, arrays=tuple(_padded(self.staged)[1:]))
+    def _arrays(self, mesh: Mesh | None) -> list[Any]:
+        """The arrays that all problems share, which move once and stay, and None for the rest."""
+
+        def moved(a: np.ndarray) -> Any:
+            if mesh is not None:
+                return place(a, mesh, False)
+            return a if self._on_host and a.size < 4096 else jax.device_put(a, self.device)
+
+        if mesh not in self._resident:
+            with jax.enable_x64(True):
+                self._resident[mesh] = [moved(a) if a.shape[-2] == 1 else None for a in self._data]
+        return self._resident[mesh]
 
     def with_scalars(self, scalars: np.ndarray) -> "Runner":
         """The same kernel and arrays, which stay where they are, with other scalars."""
-        other = Runner(replace(self.staged, scalars=scalars), self.device)
-        if scalars.shape[1] == 1:
-            other.arguments = [scalars, *self.arguments[1:]]
+        other = Runner(replace(self.staged, scalars=scalars), self.devices)
+        other._data, other._resident = self._data, self._resident
         return other
 
-    def run(self, tile: Tile, *arguments: Any) -> Any:
-        """Start one tile, compiling it if need be. The results are still on the device."""
-        key = (tile, arguments[0].shape, arguments[1].shape)
+    def _arguments(
+        self, job: Job, mesh: Mesh | None, send: Callable[[np.ndarray], Any]
+    ) -> list[Any]:
+        """A job's places, then the scalars and arrays. All that does not stay is sent."""
+        *places, owners = job
+        arguments = list(map(send, places))
+        scalars = self.staged.scalars
+        if owners is None:
+            first = scalars if mesh is None else place(scalars, mesh, False)
+            return [*arguments, first, *self._arrays(mesh)]
+        for stays, whole in zip([None, *self._arrays(mesh)], [scalars, *self._data]):
+            if stays is None:
+                own = whole.take(owners, axis=-2)
+                stays = send(own if mesh is None else np.moveaxis(own, -3, 0))
+            arguments.append(stays)
+        return arguments
+
+    def _run(self, tile: Tile, job: Job, mesh: Mesh | None = None) -> Any:
+        """Start one tile, or a stack of one for each device of a mesh. Compile it if need be."""
+        send = np.asarray if mesh is None else partial(place, mesh=mesh, split=True)
+        arguments, key = self._arguments(job, mesh, send), (tile, job[0].shape, job[-2].shape, mesh)
         with jax.enable_x64(True):
             if key not in self._executables:
-                specs = tuple((a.shape, a.dtype) for a in arguments)
-                self._executables[key] = _compile(
-                    tile, self.staged.kernel.output, specs, self.device
+                alone = jax.sharding.make_single_device_sharding(self.device)
+                specs = (
+                    (a.shape, a.dtype, alone if mesh is None else a.sharding) for a in arguments
                 )
+                output = self.staged.kernel.output
+                with _COMPILING:
+                    self._executables[key] = _compile(tile, output, tuple(specs), self._on_host)
             return self._executables[key](*arguments)
 
-    def each(
-        self, job: Callable[[Item], Result], items: Sequence[Item], points: int
-    ) -> Iterator[Result]:
-        """A job's results in order, for tiles of this many points, on every core if that pays."""
-        if len(items) < 2 or CORES == 1 or (self._on_host and points * self._cost < _THREAD_NS):
-            yield from map(job, items)
-            return
-        if not any(key[1][-1] * key[1][-2] == points for key in self._executables):
-            yield job(items[0])  # it compiles, which the others must not also start
-            items = items[1:]
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(_pool(os.getpid()).submit(job, item))
-            if len(pending) > 4 * CORES:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    def map(
+        self, tile: Tile, job: Callable[[int], Job], items: Sequence[int], points: int
+    ) -> Iterator[np.ndarray]:
+        """The results of each item's tile of this many points, in order, in parallel if it pays."""
 
-    def _tile(self, points: int) -> tuple[Tile, int]:
-        slow = points * (self._cost + _CALL_NS / self._small) > _REPAYS_NS
-        if slow and points >= CORES * self._large > self._small:
-            return _large_tile, self._large
-        return _small_tile, self._small
+        def result(item: int) -> np.ndarray:
+            return np.asarray(self._run(tile, job(item)))
+
+        if len(items) < 2 or self.workers == 1 or points * self._cost < _THREAD_NS * self._on_host:
+            yield from map(result, items)
+        elif self._mesh is not None:
+            yield from self._sharded(tile, job, items, self._mesh)
+        else:
+            self._arrays(None)  # moved here, as threads would each move a copy
+            submit = partial(_pool(os.getpid()).submit, result)
+            yield from (future.result() for future in _ahead(map(submit, items), 4 * CORES))
+
+    def _sharded(
+        self, tile: Tile, job: Callable[[int], Job], items: Sequence[int], mesh: Mesh
+    ) -> Iterator[np.ndarray]:
+        """A round of tiles at a time. In the last round, spare devices repeat a tile."""
+
+        def start(first: int) -> tuple[Any, int]:
+            jobs = [job(item) for item in items[first : first + mesh.size]]
+            parts = zip(*jobs, *jobs[-1:] * (mesh.size - len(jobs)))
+            stacked = tuple(None if part[0] is None else np.stack(part) for part in parts)
+            return self._run(tile, stacked, mesh), len(jobs)
+
+        # The next round is started before this one is read, so that the devices never wait.
+        for results, used in _ahead(map(start, range(0, len(items), mesh.size)), 1):
+            yield from np.asarray(results)[:used]
 
     def __call__(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         """Map points ``(d, b, n)`` of the problems `which` to ``(b, n)``; for one, any shape."""
@@ -192,17 +266,21 @@ class Runner:
 
     def _single(self, points: np.ndarray) -> np.ndarray:
         d, count = points.shape
-        (tile, size), arguments, out = self._tile(count), self.arguments, np.empty(count)
+        slow = count * (self._cost + _CALL_NS / self._small) > _REPAYS_NS
+        large = slow and count >= self.workers * self._large > self._small
+        tile, size = (_large_tile, self._large) if large else (_small_tile, self._small)
 
-        def job(start: int) -> None:
+        def job(start: int) -> Job:
             part = points[:, None, start : start + size]
             used = part.shape[2]
             if used < size:
                 part, given = np.empty((d, 1, size)), part
                 part[..., :used], part[..., used:] = given, given[..., :1]
-            out[start : start + used] = np.asarray(self.run(tile, part, *arguments))[0, :used]
+            return part, None
 
-        deque(self.each(job, range(0, count, size), size), 0)
+        starts, out = range(0, count, size), np.empty(count)
+        for start, result in zip(starts, self.map(tile, job, starts, size)):
+            out[start : start + size] = result[0, : count - start]
         return out
 
     def _batch(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:
@@ -215,13 +293,12 @@ class Runner:
         each, step = -(-count // line), size // line
         lines = np.pad(points, ((0, 0), (0, 0), (0, each * line - count)), "edge")
         lines, owners = lines.reshape(d, problems * each, line), np.repeat(which, each)
-        out, data = np.empty((len(owners), line)), self._batch_data
 
-        def job(start: int) -> None:
+        def job(start: int) -> Job:
             chosen = np.minimum(np.arange(start, start + step), len(owners) - 1)
-            own = data.select(owners[chosen])
-            result = self.run(tile, lines.take(chosen, axis=1), own.scalars, *own.arrays)
-            out[start : start + step] = np.asarray(result)[: len(owners) - start]
+            return lines.take(chosen, axis=1), owners[chosen]
 
-        deque(self.each(job, range(0, len(owners), step), size), 0)
+        starts, out = range(0, len(owners), step), np.empty((len(owners), line))
+        for start, result in zip(starts, self.map(tile, job, starts, size)):
+            out[start : start + step] = result[: len(owners) - start]
         return out.reshape(problems, -1)[:, :count]

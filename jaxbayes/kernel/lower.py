@@ -18,6 +18,8 @@ from jaxbayes.kernel.special import spread, where
 
 _STEP_TERMS = 4096
 """Rows times points in one step of a row sum: enough to hide the loop, and within the cache."""
+_ACCELERATOR_TERMS = 1 << 25
+"""On an accelerator each step is a launch, and is reduced at once so that it is never stored."""
 _MAX_STEPS = 1 << 17
 """A longer table is spread over more accumulators, which keeps their rounding small."""
 _SAFE_EXPONENT = 350.0
@@ -36,10 +38,16 @@ class Emitter:
     """
 
     def __init__(
-        self, points: Any, scalars: Any, arrays: Any, vectorised: bool, separate: bool = False
+        self,
+        points: Any,
+        scalars: Any,
+        arrays: Any,
+        vectorised: bool,
+        on_host: bool = True,
+        separate: bool = False,
     ) -> None:
         self._points, self._scalars, self._arrays = points, scalars, arrays
-        self._vectorised, self._separate = vectorised, separate
+        self._vectorised, self._on_host, self._separate = vectorised, on_host, separate
         self.unsafe: Any = False
 
     def __call__(self, output: Node) -> Any:
@@ -86,7 +94,7 @@ class Emitter:
     def _rowsum(self, body: Node, length: Any, table: Any, *scalars: Any) -> Any:
         batch, capacity = batch_shape([table, *scalars]), table.shape[1]
         # A separated step is quicker, and has more parts to start, so it is made longer.
-        terms = _STEP_TERMS * (8 if self._separate else 1)
+        terms = _STEP_TERMS * (8 if self._separate else 1) if self._on_host else _ACCELERATOR_TERMS
         rows = max(terms // (batch[0] * batch[1]), capacity // _MAX_STEPS, 1)
         rows = min(1 << (rows.bit_length() - 1), capacity & -capacity)
         # An overflow is marked by NaN, which a comparison would swallow.
@@ -101,10 +109,12 @@ class Emitter:
                 at = x.params[0]
                 return lax.index_in_dim(part, at, 0, False) if x.op == "column" else scalars[at]
 
-            return lax.add(*_aligned([total, self._emit(body, leaf, True, separate)]))
+            terms = self._emit(body, leaf, True, separate)
+            return lax.add(*_aligned([total, terms if self._on_host else terms.sum(axis=0)]))
 
         steps = lax.div(length + (rows - 1), rows)
-        total = lax.fori_loop(0, steps, step, lax.full((rows, *batch), 0.0, float)).sum(axis=0)
+        zeros = lax.full((rows if self._on_host else 1, *batch), 0.0, float)
+        total = lax.fori_loop(0, steps, step, zeros).sum(axis=0)
         if separate:
             self.unsafe |= jnp.isnan(total.sum())
         return total

@@ -5,14 +5,15 @@ line alone, or on the place along it alone, is computed once. Each tile is reduc
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.density import FLOOR
-from jaxbayes.kernel.dispatch import CORES, Runner
+from jaxbayes.kernel.dispatch import Job, Runner, Tile
 from jaxbayes.kernel.graph import Node
 from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.special import spread
@@ -24,25 +25,22 @@ _LEAST_LINES = 16
 _SAMPLED_LINES = 16
 
 
-def _reduced(
-    separate: bool, output: Node, outer: Any, inner: Any, scalars: Any, *arrays: Any
-) -> Any:
-    """The last row of `outer` and of `inner` is 0 for a true node and -inf for padding."""
-    emitter = Emitter([*outer[:-1], inner[0]], scalars, arrays, True, separate)
-    logs = spread(emitter(output), (outer.shape[1], inner.shape[2])) + outer[-1] + inner[-1]
-    top = jnp.maximum(logs.max(), FLOOR)
-    weights = jnp.exp(logs - top)
-    head = jnp.stack([jnp.asarray(emitter.unsafe, float), top])
-    lines, along = weights @ jnp.ones(logs.shape[1]), jnp.ones(logs.shape[0]) @ weights
-    return jnp.concatenate([head, lines, along]), weights
+@cache
+def _reduction(separate: bool, sampled: int) -> Tile:
+    """A tile's flat result: whether it is unsafe, its top, its two sums, and its heaviest lines."""
 
+    def tile(output: Node, on_host: bool, outer: Any, inner: Any, *data: Any) -> Any:
+        """The last row of `outer` and of `inner` is 0 for a true node and -inf for padding."""
+        emitter = Emitter([*outer[:-1], inner[0]], data[0], data[1:], True, on_host, separate)
+        logs = spread(emitter(output), (outer.shape[1], inner.shape[2])) + outer[-1] + inner[-1]
+        top = jnp.maximum(logs.max(), FLOOR)
+        weights = jnp.exp(logs - top)
+        head = jnp.stack([jnp.asarray(emitter.unsafe, float), top])
+        lines, along = weights @ jnp.ones(logs.shape[1]), jnp.ones(logs.shape[0]) @ weights
+        sample = weights[jnp.argsort(-lines)[:sampled]]
+        return jnp.concatenate([head, lines, along, sample.ravel()])
 
-def _separated_tile(*arguments: Any) -> Any:
-    return _reduced(True, *arguments)
-
-
-def _plain_tile(*arguments: Any) -> Any:
-    return _reduced(False, *arguments)
+    return tile
 
 
 def _even(total: int, most: int, parts: int = 1) -> int:
@@ -68,41 +66,42 @@ def product_sums(
     shape = tuple(map(len, others))
     count, tile = math.prod(shape), min(runner.room, _TILE * runner.scale)
     width = _even(len(last), tile // min(count, _LEAST_LINES))
-    height = _even(count, tile // width, CORES if width == len(last) else 1)
-    arguments = runner.arguments
-
-    def job(corner: int) -> tuple[int, int, np.ndarray, Any]:
-        first, start = (i * size for i, size in zip(divmod(corner, across), (height, width)))
-        index = np.unravel_index(np.arange(first, min(first + height, count)), shape or (1,))
-        outer = np.array([axis[i] for axis, i in zip(others, index)]).reshape(
-            len(others), len(index[0])
-        )
-        place = (
-            _padded(outer, height)[:, :, None],
-            _padded(last[None, start : start + width], width)[:, None],
-        )
-        for variant in (_separated_tile, _plain_tile):
-            sums, weights = runner.run(variant, *place, *arguments)
-            if not (sums := np.asarray(sums))[0]:
-                break
-        return first, start, sums[1:], weights
-
+    height = _even(count, tile // width, runner.workers if width == len(last) else 1)
     across = -(-len(last) // width)
-    top, heaviest, sample = FLOOR, -np.inf, np.zeros((0, len(last)))
+    sampled = min(_SAMPLED_LINES, height) if across == 1 else 0
+
+    def job(corner: int) -> Job:
+        first, start = corner // across * height, corner % across * width
+        index = np.unravel_index(np.arange(first, min(first + height, count)), shape or (1,))
+        outer = np.array([axis[i] for axis, i in zip(others, index)]).reshape(-1, len(index[0]))
+        inner = last[None, start : start + width]
+        return _padded(outer, height)[:, :, None], _padded(inner, width)[:, None], None
+
+    def results() -> Iterator[tuple[int, np.ndarray]]:
+        corners: Sequence[int] = range(-(-count // height) * across)
+        for separate in (True, False):
+            found = runner.map(_reduction(separate, sampled), job, corners, height * width)
+            unsafe = []
+            for corner, result in zip(corners, found):
+                if result[0]:
+                    unsafe.append(corner)
+                else:
+                    yield corner, result[1:]
+            corners = unsafe
+
+    top, heaviest, sample = FLOOR, -np.inf, np.empty(0)
     lines, along = np.zeros(count), np.zeros(len(last))
-    corners = range(-(-count // height) * across)
-    for first, start, sums, weights in runner.each(job, corners, height * width):
+    for corner, sums in results():
+        first, start = corner // across * height, corner % across * width
         if sums[0] > top + 300:  # sums are rescaled only when they might otherwise overflow
             scale, top = math.exp(top - sums[0]), sums[0]
             lines, along = lines * scale, along * scale
         own_lines, own_along = lines[first : first + height], along[start : start + width]
-        scaled = sums[1:] * math.exp(sums[0] - top)
+        scaled = sums[1 : 1 + height + width] * math.exp(sums[0] - top)
         own_lines += scaled[: len(own_lines)]
         own_along += scaled[height : height + len(own_along)]
-        if across == 1 and sums[0] > heaviest:
-            heaviest, sample = sums[0], weights
+        if sums[0] > heaviest:
+            heaviest, sample = sums[0], sums[1 + height + width :]
         if tick:
             tick(len(own_lines) * len(own_along))
-    sample = np.asarray(sample)
-    chosen = np.argsort(-sample.sum(axis=1))[:_SAMPLED_LINES]
-    return top, lines.reshape(shape), along, sample[chosen]
+    return top, lines.reshape(shape), along, sample.reshape(sampled, len(last))

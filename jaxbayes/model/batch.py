@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbayes.density import Axis, Density
 from jaxbayes.errors import JaxBayesError
+from jaxbayes.kernel.devices import Devices
 from jaxbayes.kernel.dispatch import Runner
 from jaxbayes.kernel.noise import noise
 from jaxbayes.kernel.product import product_sums
@@ -31,6 +32,7 @@ class Batch:
     _box: np.ndarray
     """The centre, width and bounds of each axis: ``(4, d, count)``, or ``(4, d, 1)`` if shared."""
     _members: Sequence["Batch"]
+    _devices: Devices | None
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -64,7 +66,7 @@ class Batch:
 
     @cached_property
     def runner(self) -> Runner:
-        return Runner(self._density)
+        return Runner(self._density, self._devices)
 
     def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         return self.runner(np.asarray(points, float), which)
@@ -136,4 +138,5 @@ def stack(targets: Sequence[Any]) -> Batch:
         join([target._values for target in targets]),
         np.concatenate([target._box for target in targets], axis=2),
         tuple(targets),
+        first._devices,
     )

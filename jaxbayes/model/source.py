@@ -8,6 +8,7 @@ import numpy as np
 from jaxbayes.errors import DataError, JaxBayesError
 from jaxbayes.kernel import graph
 from jaxbayes.kernel.build import broadcast
+from jaxbayes.kernel.devices import Devices
 from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import Node
 from jaxbayes.model.data import Model, Signature, hint
@@ -28,6 +29,7 @@ class Source(NamedTuple):
     """Whether the likelihood is left out."""
     invented: tuple[str, ...] = ()
     """The arguments of a prior that the user left out, and that hold placeholders."""
+    devices: Devices | None = None
 
     def reread(self, digest: str) -> Reading:
         found = reading(self.model, self.data, model_key(self.model))

@@ -17,6 +17,7 @@ import numpy as np
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.kernel import shapes
 from jaxbayes.kernel.build import broadcast, combine, make
+from jaxbayes.kernel.devices import Devices
 from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import BOOL, Node, const, node
 from jaxbayes.kernel.margins import margin
@@ -256,7 +257,7 @@ class Target(Batch):
     def extended(self, data: Any) -> "Target":
         """With further rows. It equals a read of all the rows, or refuses."""
         source, reading = extended_source(self.source, self.plan, self.inputs, data)
-        inputs = reading.bind(source.data)
+        source, inputs = source._replace(devices=self._devices), reading.bind(source.data)
         options, gaps = options_for(source, reading, inputs)
         for site, elements in self.plan.options.held:
             if (x := held_input(site, reading.sites[site].shape)) not in gaps:
@@ -303,7 +304,7 @@ def _staged(
     errors = diagnose.data_errors(plan, inputs, count, source.data) if suspect else {}
     values, layout = plan.values.stage(inputs, count)[0], plan.layout
     batch = (tuple(layout.names), tuple(layout.axes), density, values, box[..., 0], ())
-    return Target(*batch, source, plan, inputs, powers), errors
+    return Target(*batch, source.devices, source, plan, inputs, powers), errors
 
 
 def _checked(source: Source, plan: Plan, inputs: Inputs, powers: Powers) -> Target:
@@ -319,15 +320,20 @@ def _read(source: Source, reading: Reading) -> Target:
     return _checked(source, plan(reading, options), inputs | held, (1, 1, 1))
 
 
-def read(model: Model, data: Any = None, *, prior: bool = False) -> Target:
+def read(
+    model: Model, data: Any = None, *, prior: bool = False, devices: Devices | None = None
+) -> Target:
     """Read a model on its data, and check all that can be checked without a search.
 
     With `prior`, the likelihood is left out, and so may be any argument that only it uses.
     """
-    return _read(*source_of(model, data, prior))
+    source, reading = source_of(model, data, prior)
+    return _read(source._replace(devices=devices), reading)
 
 
-def read_many(model: Model, datasets: Iterable[Any]) -> list[Target | JaxBayesError]:
+def read_many(
+    model: Model, datasets: Iterable[Any], devices: Devices | None = None
+) -> list[Target | JaxBayesError]:
     """Read each data set, or give its error. Those of one shape share a trace and a data stage."""
     found: list[Any] = sources_of(model, datasets)
     groups: dict[Reading, list[int]] = {}
@@ -345,7 +351,8 @@ def read_many(model: Model, datasets: Iterable[Any]) -> list[Target | JaxBayesEr
         for options, alike in plans.items():
             for start in range(0, len(alike), step):
                 piece = alike[start : start + step]
-                sources, inputs = [found[i][0] for i in piece], [own[i] for i in piece]
+                sources = [found[i][0]._replace(devices=devices) for i in piece]
+                inputs = [own[i] for i in piece]
                 for i, result in zip(piece, _together(sources, plan(reading, options), inputs)):
                     found[i] = result
     return found
@@ -362,5 +369,5 @@ def _together(
         one = slice(i, i + 1)
         staged = whole._density.select(one), whole._values.select(one), boxes[..., one]
         yield errors.get(i) or Target(
-            whole.names, whole._axes, *staged, (), source, plan, own, whole.powers
+            whole.names, whole._axes, *staged, (), source.devices, source, plan, own, whole.powers
         )
