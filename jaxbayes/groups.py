@@ -6,7 +6,7 @@ effect's prior, so that it keeps its digits however narrow that prior becomes.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -72,3 +72,8 @@ class Split:
     """Likewise for the rows of its values."""
     unbounded: tuple[int, ...]
     """The shared axes whose prior does not integrate."""
+    recipe: tuple[Any, ...]
+    """A function and its arguments that make this split again, as a graph cannot be pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.recipe

@@ -126,7 +126,7 @@ def test_functions_of_two_groups(post, truth):
 
 def test_a_function_of_every_group_reports_its_own_error(post, truth):
     average = post.derive(lambda theta: theta.mean())
-    assert average.error < 2e-3
+    assert average.error < 3e-3
     check(average, *truth.law(*truth.combination(np.full(6, 1 / 6))), tol=max(average.error, AIM))
 
 

@@ -1,1 +1,1 @@
-"""The rule for a few shared parameters and many groups: a small grid of one-dimensional integrals."""
+"""The rule for hierarchical models: a small grid of one-dimensional integrals."""

@@ -46,6 +46,11 @@ def along(
     return Part(owner, *ends, np.maximum(density @ cells, 0), right < left, heights)
 
 
+def cubic(t: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """From 0 to 1 as t is, with the slopes a and b at the ends."""
+    return t * (t * (3 - 2 * t) + (1 - t) * (a * (1 - t) - b * t))
+
+
 class Cells:
     """``count`` distributions. The methods take one level for each."""
 
@@ -77,7 +82,7 @@ class Cells:
                 for end in (falling, ~falling)
             )
             t = (level[line, 0] - low) / width
-            inside = mass * t * (t * (3 - 2 * t) + (1 - t) * (a * (1 - t) - b * t))
+            inside = mass * cubic(t, a, b)
             return np.einsum("pc,pc->p", passed, part.mass) + np.bincount(line, inside, len(level))
 
         return (self._sum(below) / self.total).clip(0, 1)

@@ -6,7 +6,7 @@ points where it matters: the further a point lies below the summit, the less is 
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,12 @@ class Collapsed(View):
         self.tolerance = min(1e-4, 3e-3 / len(split.kinds))
         self.shapes = [Shape.covering(0.5, np.array([-5.5]), np.array([5.5]))] * len(split.blocks)
         self.cost = self.base.cost + self._costs().sum()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"base": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, base=state["split"].shared)
 
     def _costs(self) -> np.ndarray:
         each = [

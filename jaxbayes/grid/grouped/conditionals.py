@@ -7,14 +7,17 @@ import numpy as np
 
 from jaxbayes.density import FLOOR
 from jaxbayes.grid import panels as rule
+from jaxbayes.grid.grouped.cells import along, cubic
 from jaxbayes.grid.grouped.clouds import Cloud
 from jaxbayes.grid.grouped.collapsed import Collapsed
 from jaxbayes.grid.grouped.lines import Piece, Work
 from jaxbayes.grid.grouped.polynomials import calculus
 from jaxbayes.grid.lattice import Shape
 
-STEP, DRAW_STEP = 0.38, 0.55
+STEP, DRAW_STEP = 0.38, 0.5
 """Of the first lattice on a line: for answers, and for draws."""
+PANEL_FACTOR = 3
+"""A panel integrates on fewer nodes than cubics between them need."""
 DRAW_TOLERANCE = 3e-3
 LINES_AT_ONCE = 1 << 15
 
@@ -88,6 +91,7 @@ def _run(work: Work, piece: Piece, fine: int) -> Run:
         slope = panels.scale[:, None] * (offsets < panels.high[:, None])
     else:
         steps = np.arange(len(fractions))
+        fine = max(fine, PANEL_FACTOR) if fractions is rule.FRACTIONS else fine
         fractions = np.interp(np.arange(steps[-1] * fine + 1) / fine, steps, fractions)
         offsets, slope = panels.at(fractions)
         if piece.fractions is rule.FRACTIONS:  # these sit just inside, on their own side of a jump
@@ -154,7 +158,7 @@ def quantiles(
         count = some.stop - some.start
         at, kind = np.tile(np.arange(some.start, some.stop), len(distinct)), distinct.repeat(count)
         found = _runs(density, points, at, kind, np.full(len(at), DRAW_TOLERANCE), DRAW_STEP)
-        low, high, mass, tilt = dense(found, len(at), *zip(*map(_cells, found)))
+        low, high, mass, first, last = dense(found, len(at), *zip(*map(_cells, found)))
         after = np.cumsum(mass, axis=1)
         total = np.maximum(after[:, -1:], 1e-300)
         line = back[:, None] * count + point[columns] - some.start
@@ -164,9 +168,16 @@ def quantiles(
         rest = np.nan_to_num(
             1 - (after.flat[cell] - level * total[line, 0]) / mass.flat[cell]
         ).clip(0, 1)
-        a = tilt.flat[cell]
-        part = 2 * rest / np.maximum(a + np.sqrt(a * a + 4 * (1 - a) * rest), 1e-300)
-        result[:, columns] = low.flat[cell] + part * (high.flat[cell] - low.flat[cell])
+        a, b = first.flat[cell], last.flat[cell]
+        t = (
+            2
+            * rest
+            / np.maximum((c := 2 * a / (a + b)) + np.sqrt(c * c + 4 * (1 - c) * rest), 1e-300)
+        )
+        for _ in range(2):  # from the root for a straight density to that of the cubic
+            slope = 6 * t * (1 - t) + a * (1 - t) * (1 - 3 * t) + b * t * (3 * t - 2)
+            t = (t - (cubic(t, a, b) - rest) / np.maximum(slope, 0.1)).clip(0, 1)
+        result[:, columns] = low.flat[cell] + t * (high.flat[cell] - low.flat[cell])
     return result
 
 
@@ -177,10 +188,10 @@ def _stretches(point: np.ndarray, step: int) -> Iterator[tuple[slice, slice]]:
 
 
 def _cells(run: Run) -> tuple[np.ndarray, ...]:
-    """The ends and mass of each cell, and the density at its lower end over its mean density."""
+    """The ends and mass of each cell, and the density at each end over its mean density."""
     x = run.coordinates
     if run.fractions is None:
-        return x, x, run.weights, np.ones(x.shape)
-    heights = run.density / np.maximum(np.abs(x @ calculus(run.fractions).slopes), 1e-300)
-    tilt = np.nan_to_num(2 * heights[:, :-1] / (heights[:, :-1] + heights[:, 1:]), nan=1.0)
-    return x[:, :-1], x[:, 1:], np.maximum(run.density @ calculus(run.fractions).cells, 0), tilt
+        return x, x, run.weights, np.ones(x.shape), np.ones(x.shape)
+    _, low, high, mass, _, heights = along(run.line, x, run.density, run.fractions)
+    ends = (np.fmin(h * (high - low) / mass, 3) + 1e-9 for h in (heights[:, :-1], heights[:, 1:]))
+    return low, high, mass, *ends

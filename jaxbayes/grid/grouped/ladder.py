@@ -33,7 +33,7 @@ from jaxbayes.grid.search import Found
 
 MOST_PEAKS = 6
 RUNGS = 12
-FAINT = 1e-3
+FAINT = 1e-2
 """The share of the aim that the nodes which are skipped may hold between them."""
 CHEAP = 1e6
 """Nanoseconds a point below which one or two axes are refined in longer strides."""

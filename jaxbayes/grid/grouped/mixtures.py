@@ -139,7 +139,10 @@ class Mixture:
             error = 0.0 if cloud.lattices else float(cloud.staircase(mean, sd)) / 10
             cloud = cloud.refined(mean, sd, self.aim)
         batches = self.batches(cloud, fine, seed, strand)
-        return Cells([along(np.zeros(len(batch[0]), int), *batch) for batch, _ in batches]), error
+        cells = Cells([along(np.zeros(len(batch[0]), int), *batch) for batch, _ in batches])
+        if len(self.groups) > 2:  # one more build may agree by luck, so allow for independent draws
+            error = max(error, 0.6 * np.sqrt(sum((part.mass**2).sum() for part in cells.parts)))
+        return cells, error
 
 
 def _sampled(

@@ -82,7 +82,8 @@ def check_flat_priors(density: Collapsed, best: np.ndarray) -> None:
         logs[inside], noise[inside] = density.log_density(at), density.rounding(at)
         for way, may_rise, log, error in zip(ways, from_best, logs, noise):
             drop = np.abs(log - log[0])
-            last = np.flatnonzero((log > -np.inf) & (error < 1e-3 + 1e-9 * drop))[-3:]
+            trusted = (log > -np.inf) & (error < 1e-3 + 1e-9 * drop)
+            last = np.flatnonzero(np.logical_and.accumulate(trusted))[-3:]
             if len(last) == 3 and log[last[-1]] > FLOOR:
                 rise = np.diff(log[last])
                 slack = 3e-3 + 8 * error[last[-1]] + 1e-9 * abs(log[last[-1]])

@@ -12,11 +12,12 @@ from scipy.special import logsumexp
 from jaxbayes.grid.grouped.clouds import Cloud
 from jaxbayes.grid.grouped.collapsed import Collapsed
 from jaxbayes.grid.grouped.lines import Integrals
-from jaxbayes.grid.peaks import EPS, Peaks
+from jaxbayes.grid.peaks import EPS, Peaks, admit
 from jaxbayes.grid.tails import DIVERGENT_SHARE
 
 REMOTE, NOISY = 50.0, 1e-4
 """Nats below the summit, and nats of rounding in a line, from which on a point counts as far out."""
+LEAP = 30.0
 LEAST_INTEGER_SD = 0.01
 """A class that is all but certain has an sd near 0. Its errors are measured against this."""
 
@@ -50,9 +51,11 @@ def first_scales(density: Collapsed, peak: Peaks | None, summit: Integrals) -> S
     centre, unit = summit.mean, summit.sd
     if peak is not None:
         steps = np.pad(peak.frame[0], [(0, 0), (1, 0)])
-        values = density.values(peak.point[0, :, None] + steps)
-        centre = np.append(values[:, 0], centre)
-        unit = np.append(np.abs(values - values[:, :1]).max(axis=1), unit)
+        points = admit(density.axes, peak.point[0, :, None] + steps)
+        means = next(density.sweeps(points, moments=True))[1].lines.mean
+        values = np.vstack([density.values(points), means])
+        centre, own = values[:, 0], np.pad(unit, (len(values) - len(unit), 0))
+        unit = np.fmax(np.fmax.reduce(np.abs(values - values[:, :1]), axis=1), own)
     centre = np.nan_to_num(centre, posinf=0, neginf=0)
     unit = np.where((unit > 0) & (unit < np.inf), unit, 1.0)
     return Scales(centre, _floored(density, centre, unit), np.zeros((2, len(unit)), bool))
@@ -113,9 +116,9 @@ class Tally:
         first, second = self.sums / self.total
         mean = np.where(wild[0], first * np.inf, centre + unit * first)
         sd = np.where(wild[1], np.inf, unit * np.sqrt(np.maximum(second - first**2, 0)))
-        # A moment that may yet turn out to diverge must not set the unit of the next sum.
-        centre = np.where(np.abs(first) < 100, mean, centre)
-        unit = _floored(self.density, centre, np.where(sd < 100 * unit, sd, unit))
+        # A moment that may yet turn out to diverge moves the next sum's scales only so far.
+        centre = centre + unit * np.where(wild[0], 0, first.clip(-LEAP, LEAP))
+        unit = _floored(self.density, centre, np.where(wild[1], unit, np.minimum(sd, LEAP * unit)))
         rounding = (EPS * np.abs(centre) / unit).max()
         error += self.error / self.total + rounding
         return Rung(cloud, log_evidence, mean, sd, error, Scales(np.nan_to_num(centre), unit, wild))

@@ -152,6 +152,7 @@ class _Splitter:
             axes,
             (own, theirs),
             unbounded,
+            (split, (target, tuple(self.spans))),
         )
 
     def _divided(self, term: Term) -> tuple[Term, list[Rows]]:
