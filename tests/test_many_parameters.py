@@ -163,6 +163,16 @@ def test_a_simplex_with_poles():
         agrees(fitted[f"share[{k}]"], stats.beta(0.4 + counts[k], 14.6 - counts[k]))
 
 
+def test_a_pole_over_hundreds_of_decades_keeps_its_mean():
+    def model():
+        x = numpyro.sample("x", dist.MultivariateNormal(jnp.zeros(3), 0.5 + jnp.eye(3)))
+        numpyro.sample("rate", dist.Gamma(0.002, 1.0))
+        numpyro.sample("last", dist.Normal(x.sum(), 1.0))
+
+    rate = jb.fit(model, tol=1e-2)["rate"]
+    assert rate.mean() == pytest.approx(0.002, abs=1e-2 * np.sqrt(0.002))
+
+
 def test_a_correlation_factor():
     fitted = jb.fit(lambda: numpyro.sample("factor", dist.LKJCholesky(4, 2.0)))
     agrees(fitted.derive(lambda factor: factor[2] @ factor[3]), stats.beta(3, 3, -1, 2))

@@ -62,6 +62,7 @@ def adapt(
         if survey is None or step == 1 or abs(survey.log_evidence - tally.log_evidence) > MOVED:
             survey = Survey(tally)
         survey.judge(tally)
+        wild = tally.wild  # a poor round may hide a divergence, but cannot invent one
         even = effective(np.exp(logs) * tally.leverage(points)) / tally.count
         collapsed = even < COLLAPSED and repeats < REPEATS and budget > 0
 

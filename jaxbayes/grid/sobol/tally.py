@@ -41,7 +41,9 @@ class Tally:
         values = np.nan_to_num(values).clip(-HUGE, HUGE)
         self.centre = np.median(values, axis=1) * goal.second
         offsets = np.abs(values - self.centre[:, None])
+        # Beside a steep pole the median is so small that ordinary values would count as remote.
         self.unit = np.median(offsets, axis=1)
+        self.unit[self.unit < 1e-20 * np.quantile(offsets, 0.999, axis=1)] = 0
         for fallback in (offsets.mean(axis=1), 1.0):
             self.unit = np.where(self.unit > 1e-250, self.unit, fallback)
         self.shift = max(logs.max() for _, logs in nodes.weighted(nodes.first))
