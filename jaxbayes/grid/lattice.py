@@ -62,7 +62,7 @@ class Lattice(NamedTuple):
         return Lattice(which[index], centre[index], frame[index], shape, logs[index])
 
     def points(self) -> np.ndarray:
-        return place(self.centre, self.frame, _nodes(self.shape)[0])
+        return place(self.centre, self.frame, offsets(self.shape))
 
 
 class Measure(NamedTuple):
@@ -102,6 +102,10 @@ def _nodes(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     z = np.stack(np.meshgrid(*map(stretch, ticks), indexing="ij", copy=False))
     widths = [np.log(shape.step * np.cosh(t / STRETCH)) for t in ticks]
     return z.reshape(len(ticks), -1), np.ravel(sum(np.ix_(*widths)))
+
+
+def offsets(shape: Shape) -> np.ndarray:
+    return _nodes(shape)[0]
 
 
 @lru_cache(maxsize=256)

@@ -15,6 +15,7 @@ from jaxbayes.grid.lattice import (
     Shape,
     evaluated,
     lay,
+    offsets,
     place,
     stretch,
     unlaid,
@@ -28,8 +29,9 @@ STENCIL = 10
 """The nodes of a lattice line through which its log density is interpolated."""
 MOST_REFINED, MOST_STRANDS = 600_000, 150_000
 """Nodes of a refined lattice and panels of a tree, beyond which a fresh integral is cheaper."""
-CELLS = {"one": 12, "many": 3, "panel": 128}
-"""Cells to a step where a marginal is one strand, to a step where it is many, and to a panel."""
+CELLS = {"one": 12, "batch": 5, "many": 3, "panel": 128}
+"""Cells to a step of a lattice: on one strand, where only its quantiles are wanted, and on each of
+many strands, whose errors cancel. And cells to a panel of a tree."""
 
 
 @cache
@@ -69,10 +71,9 @@ def aligned(density: Density, base: Lattice, family: Family, aim: float) -> Iter
     else:
         turn = np.linalg.qr(slope[:, :, None], mode="complete")[0]
         extent = np.full(d, base.shape.step * max(-min(base.shape.first), *base.shape.last))
-        # Mass alone needs fewer nodes than the moments did, which is worth a try where they are dear.
-        shape = Shape.covering(
-            base.shape.step * (1.25 if density.cost > 1e4 else 1), -extent, extent
-        )
+        # Mass alone needs fewer nodes than the moments did.
+        step = base.shape.step * (1.25 if density.cost > 1e4 else 1.12)
+        shape = Shape.covering(step, step / 2 - extent, extent - step / 2)
         start = unlaid(base.which, base.centre, base.frame @ turn, shape)
     return lay(density, start, lambda points, rows: nothing(points), aim)
 
@@ -83,11 +84,11 @@ def _lines(lattice: Lattice) -> np.ndarray:
     return logs.reshape(len(logs), lattice.shape.counts[0], -1)
 
 
-def _along_centres(lattice: Lattice, family: Family, members: np.ndarray) -> Along:
+def _along_centres(lattice: Lattice, family: Family, members: np.ndarray, cells: int) -> Along:
     """Each member along the first axis of its own lattice."""
 
     def along(strand: np.ndarray, position: np.ndarray) -> np.ndarray:
-        t = lattice.shape.step * (lattice.shape.first[0] + position / CELLS["one"])
+        t = lattice.shape.step * (lattice.shape.first[0] + position / cells)
         way = lattice.frame[strand, :, :1]
         return family(place(lattice.centre[strand], way, stretch(t)[:, None]), members[strand])
 
@@ -95,7 +96,7 @@ def _along_centres(lattice: Lattice, family: Family, members: np.ndarray) -> Alo
 
 
 def collapse(
-    lattice: Lattice, family: Family, members: np.ndarray
+    lattice: Lattice, family: Family, members: np.ndarray, cells: int
 ) -> tuple[np.ndarray, np.ndarray, Strands, Along, np.ndarray]:
     """Sum each lattice across its lines, which is right where its member is the same on them all.
 
@@ -103,19 +104,22 @@ def collapse(
     along them, and the error of their CDFs.
     """
     weights = np.exp(np.maximum(_lines(lattice), -700))
-    values = family(lattice.points(), members).reshape(weights.shape)
-    middle = np.ravel_multi_index(np.negative(lattice.shape.first), lattice.shape.counts)
-    centre = values[:, :, middle % weights.shape[2]]
     marginal = weights.sum(axis=2)
-    stray = np.vecdot(np.abs(values - centre[:, :, None]), weights)
-    stray /= np.abs(np.gradient(centre, axis=1))
-    flat = np.fmin(np.where(stray > 0, stray, 0), marginal).sum(axis=1) < 1e-5 * marginal.sum(
-        axis=1
-    )
+    # Every third line is enough to tell, and the central one is among them.
+    shape = lattice.shape
+    across = [np.arange(-first % 3, n, 3) for first, n in zip(shape.first[1:], shape.counts[1:])]
+    some = np.ravel(np.arange(weights.shape[2]).reshape(shape.counts[1:])[np.ix_(*across)])
+    z = offsets(shape).reshape(len(shape.first), *weights.shape[1:])[:, :, some]
+    points = place(lattice.centre, lattice.frame, z.reshape(len(z), -1))
+    values = family(points, members).reshape(len(weights), *z.shape[1:])
+    centre = values[:, :, np.abs(z[:, 0]).sum(axis=0).argmin()]
+    stray = np.einsum("bnl,bnl->bn", np.abs(values - centre[:, :, None]), weights[:, :, some])
+    stray *= 3 ** len(across) / np.abs(np.gradient(centre, axis=1))
+    flat = np.fmin(np.where(stray > 0, stray, 0), marginal).sum(1) < 1e-5 * marginal.sum(1)
     logs = np.log(marginal / marginal.max(axis=1, keepdims=True))
-    strands, blur = _strands(logs, CELLS["one"])
+    strands, blur = _strands(logs, cells)
     mass = strands.masses.sum(axis=1)
-    along = _along_centres(lattice, family, members)
+    along = _along_centres(lattice, family, members, cells)
     return flat, centre, Strands(strands.samples / mass[:, None]), along, blur / mass
 
 
@@ -125,7 +129,7 @@ def quantiles(
     """Quantiles (b, len(q)) of the members that rise or fall along one direction; NaN for others."""
     result = np.full((len(base.which), len(q)), np.nan)
     for rows, lattice, _ in aligned(density, base, family, aim):
-        flat, centre, strands, along, blur = collapse(lattice, family, rows)
+        flat, centre, strands, along, blur = collapse(lattice, family, rows, CELLS["batch"])
         flat &= blur < aim
         rising, falling = ((way * np.diff(centre, axis=1) >= 0).all(axis=1) for way in (1, -1))
         each = np.arange(len(rows))
@@ -144,7 +148,7 @@ def through_lattice(
 
     for rows, lattice, _ in aligned(density, base, family, aim):
         for _ in range(4):
-            flat, _, strands, along, blur = collapse(lattice, family, rows)
+            flat, _, strands, along, blur = collapse(lattice, family, rows, CELLS["one"])
             if not flat[0]:
                 yield _across(lattice, function)
             elif blur[0] < aim / 2:
