@@ -43,7 +43,9 @@ def along(
     left, right = values[:, :-1], values[:, 1:]
     heights = density / np.abs((values - values[:, values.shape[1] // 2, None]) @ slopes)
     ends = np.minimum(left, right), np.maximum(left, right)
-    return Part(owner, *ends, np.maximum(density @ cells, 0), right < left, heights)
+    # Past a steep fall the polynomials ring, and would put mass where there is none.
+    most = np.maximum(density[:, :-1], density[:, 1:]) * (1.5 * np.diff(fractions))
+    return Part(owner, *ends, np.clip(density @ cells, 0, most), right < left, heights)
 
 
 def cubic(t: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -217,7 +219,7 @@ class CellLaw(_Base):
         edges = np.unique(
             np.append(self._rough(q), self.ppf(np.array([1e-5, 1e-4, 1 - 1e-4, 1 - 1e-5])))
         )
-        even = np.linspace(*self._rough(np.array([0.002, 0.998])), 60)
+        even = np.interp(np.arange(60), [0, 59], self._rough(np.array([0.002, 0.998])))
         apart = np.abs(even[:, None] - edges).min(axis=1) > (even[1] - even[0]) / 2
         edges = np.union1d(edges, even[apart])
         return (edges[1:] + edges[:-1]) / 2, np.diff(self.cdf(edges)) / np.diff(edges)

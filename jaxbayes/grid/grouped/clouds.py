@@ -2,7 +2,7 @@
 
 As a spread goes to zero, an effect's conditional law grows narrower than the distance that its
 mean moves from one shared node to the next, and a mixture over the nodes becomes a staircase. The
-log weights are still smooth, so the lattice lines that suffer are interpolated as finely as they need.
+log weights are still smooth, so the lattice lines that suffer are interpolated more finely.
 """
 
 from collections.abc import Iterator

@@ -139,14 +139,14 @@ class Collapsed(View):
         return Sweep(logs, self._added(found.error) + weights @ found.noise, found)
 
     def _added(self, errors: np.ndarray) -> np.ndarray:
-        """The ripples of distinct lines have unrelated signs. What their tails lose has one sign."""
+        """Distinct lines ripple with unrelated signs. What their tails lose has one sign."""
         weights = self.weights[self.weights > 0]
         return np.sqrt(weights**2 @ errors**2) + TAIL_SHARE * weights @ errors
 
     def begun(
         self, points: np.ndarray, kinds: np.ndarray, moments: bool
     ) -> Iterator[tuple[int, slice, Work]]:
-        """Each of some distinct groups, in order, at every point, with only the lines' tops found."""
+        """Each of some distinct groups, in order, at every point, with only the tops found."""
         count = points.shape[1]
         for index, some in (
             self._pieces(kinds, max(1, LINES_AT_ONCE // max(count, 1))) if count else ()
@@ -164,7 +164,7 @@ class Collapsed(View):
         moments: bool,
         shapes: list[Shape],
     ) -> Iterator[tuple[slice, Work]]:
-        """Integrate the lines of the distinct groups ``kind``, in order, at ``points[:, point]``."""
+        """Integrate the lines of the sorted distinct groups ``kind`` at ``points[:, point]``."""
         for index, rows in self._pieces(kind, LINES_AT_ONCE):
             own = kind[rows]
             sheaf = self.split.blocks[index].sheaf(points[:, point[rows]], own - self.starts[index])
@@ -220,7 +220,7 @@ def _larger(shape: Shape) -> Shape:
 
 
 def _usual(seen: list[np.ndarray], default: Shape) -> Shape:
-    """A shape that most of these lines, each a step and two extents, would have been content with."""
+    """A shape that most of these lines, each a step and two extents, would accept."""
     if not seen:
         return default
     step, low, high = np.concatenate(seen).T

@@ -106,7 +106,7 @@ def _run(work: Work, piece: Piece, fine: int) -> Run:
 
 
 def dense(found: list[Run], count: int, *fields: list[np.ndarray]) -> np.ndarray:
-    """Arrays that go with the runs as a table (fields, lines, n), with zeros where lines are short."""
+    """Arrays that go with the runs as a table (fields, lines, n), padded with zeros."""
     used, starts = np.zeros(count, int), []
     for run, array in zip(found, fields[0]):
         rank = np.arange(len(run.line)) - np.searchsorted(run.line, run.line)
@@ -148,7 +148,7 @@ def quantiles(
     kinds: np.ndarray,
     uniforms: np.ndarray,
 ) -> np.ndarray:
-    """The coordinates (groups, n) at which each group's law at ``points[:, point]`` reaches a level.
+    """The coordinates (groups, n) where each law at ``points[:, point]`` reaches a level.
 
     ``point`` is sorted, and ``kinds`` says which distinct group each row of ``uniforms`` is.
     """

@@ -1,4 +1,4 @@
-"""Solve a split: search the shared parameters, lay a rule on them, and gather the effects' moments."""
+"""Solve a split: search the shared parameters, lay a rule on them, and gather the moments."""
 
 from collections.abc import Callable
 from typing import NamedTuple

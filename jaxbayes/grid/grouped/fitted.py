@@ -18,6 +18,7 @@ from jaxbayes.grid.grouped.means import Means
 from jaxbayes.grid.grouped.mixtures import _sampled
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.rule import Estimate, Grid
+from jaxbayes.grid.tails import DIVERGENT_SHARE
 from jaxbayes.groups import Split
 
 SKETCH_ELEMENTS = 1 << 19
@@ -90,7 +91,7 @@ class Fitted:
     # Points.
 
     def nodes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Shared nodes, each with a draw of the effects. They are a sketch, and no rule to sum over."""
+        """Shared nodes, each with a draw of the effects. A sketch, not a rule to sum over."""
         return self._sketch
 
     @cached_property
@@ -189,6 +190,12 @@ class Fitted:
             return np.stack([z, z * z])
 
         (first, second), errors = self.expect(powers)
+        # Sums that the faintest nodes decide, or that other nodes do not repeat, have no limit.
+        if not errors[1] <= DIVERGENT_SHARE * second + self.aim:
+            second = np.inf
+            if not errors[0] <= DIVERGENT_SHARE / 5 * (1 + abs(first)):
+                first = np.nan if values.min() < 0 < values.max() else np.sign(centre) * np.inf
+                second = abs(first)
         sd = np.sqrt(max(second - first * first, 0)) if np.isfinite(second) else second
         scale = sd if 1e-3 < sd < np.inf else 1.0
         errors = np.where(np.isfinite([first, second]), errors / [scale, 2 * scale**2], 0)

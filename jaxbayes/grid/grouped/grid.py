@@ -130,7 +130,8 @@ class Grouped(Fitted):
                 (batch[0].ravel(), weights.ravel())
                 for batch, weights in mixture.batches(cloud, 1 if smooth else fine, seed)
             ]
-            laws.append(AtomLaw(*(np.concatenate(each) for each in zip(*pairs)), moments, 0.0))
+            values, shares = (np.concatenate(each) for each in zip(*pairs))
+            laws.append(AtomLaw(values, shares, moments, 0.0))
         law, other = laws
         error = max(self.error, float(np.abs(law.cdf(law.values) - other.cdf(law.values)).max()))
         mean = law.weights @ law.values
@@ -157,7 +158,7 @@ class Grouped(Fitted):
                 break
         if not len(groups) and (error > 3 * self.aim or mass < RARE) and self._ordinary:
             return self._ordinary.probability(self._of_shared(event))
-        return Estimate(mass, np.float64(error))
+        return Estimate(mass, np.array(error))
 
     @quietly
     def quantiles(
@@ -180,7 +181,7 @@ class Grouped(Fitted):
 
     @quietly
     def scalar_quantiles(self, q: np.ndarray) -> np.ndarray:
-        """Quantiles (scalars, len(q)) of every parameter, at a cost that is linear in the groups."""
+        """Quantiles (scalars, len(q)) of every parameter, at a cost linear in the groups."""
         density, split = self.solution.density, self.split
         first = np.unique(split.kinds, return_index=True)[1]
         scalars = np.append(split.scalars[0], split.scalars[1][first])
@@ -208,14 +209,13 @@ class Grouped(Fitted):
         found = np.column_stack([cells.ppf(level, self.aim) for level in q])
         if runs[0].fractions is None:
             return np.floor(found + 0.5)
-        mean = sum(np.bincount(r.line, np.vecdot(r.weights, r.values), weights.size) for r in runs)
-        size = sum(
-            np.bincount(
-                r.line, np.vecdot(r.weights, np.abs(r.values - mean[r.line, None])), weights.size
-            )  # type: ignore[index]
-            for r in runs
-        )
-        steps = cloud.staircase(*(np.reshape(each, (-1, count)) for each in (mean, 1.25 * size)))
+        mean, size = np.zeros((2, weights.size))
+        for run in runs:
+            np.add.at(mean, run.line, np.vecdot(run.weights, run.values))
+        for run in runs:
+            moved = np.abs(run.values - mean[run.line, None])
+            np.add.at(size, run.line, np.vecdot(run.weights, moved))
+        steps = cloud.staircase(mean.reshape(-1, count), 1.25 * size.reshape(-1, count))
         return np.where((steps[:, None] < 3 * self.aim) | (not cloud.lattices), found, np.nan)
 
 

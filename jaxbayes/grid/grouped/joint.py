@@ -40,7 +40,7 @@ class Joint:
             self.cloud.points[:, [self.cloud.log_weights.argmax()]], self._typical[:1].T
         )
 
-    def whole(self, shared: np.ndarray, effects: np.ndarray) -> np.ndarray:
+    def whole(self, shared: np.ndarray | float, effects: np.ndarray) -> np.ndarray:
         own, theirs = self.density.split.axes
         points = np.empty((len(own) + len(theirs), *effects.shape[1:]))
         points[own], points[theirs] = shared, effects
@@ -49,13 +49,13 @@ class Joint:
     def __call__(
         self, function: Function, shared: np.ndarray, groups: np.ndarray, effects: np.ndarray
     ) -> np.ndarray:
-        """Values (..., p, n) at shared points (d, p, 1 or n) and some groups' coordinates (g, p, n)."""
+        """Values (..., p, n) at shared points (d, p, 1 or n) and some effects (g, p, n)."""
         own, theirs = self.density.split.axes
         p, n = np.broadcast_shapes(shared.shape[1:], effects.shape[1:])
         step = min(p, max(1, ELEMENTS_AT_ONCE // (n * (len(own) + len(theirs)))))
         points = self.whole(
             0.0, np.broadcast_to(self._typical[0, :, None, None], (len(theirs), step, n))
-        )  # type: ignore[arg-type]
+        )
         parts = []
         for start in range(0, p, step):
             some, size = slice(start, start + step), min(step, p - start)
@@ -65,7 +65,7 @@ class Joint:
 
     @cached_property
     def _probes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Shared points from all over the posterior, and two unlike settings of the effects at each."""
+        """Shared points from all over the posterior, and two settings of the effects at each."""
         rng = np.random.default_rng(0)
         ladder = np.cumsum(np.exp(self.cloud.log_weights / 4))
         shared = self.cloud.points[:, np.searchsorted(ladder, ladder[-1] * rng.random(PROBES))]
@@ -76,7 +76,7 @@ class Joint:
         return shared, a, np.where(a == b, np.where(a < high, a + 1, np.maximum(a - 1, low)), b)
 
     def _changes(self, function: Function, moved: np.ndarray) -> np.ndarray:
-        """Whether each quantity (k, m) changes when the groups that ``moved`` (g, m) marks are moved."""
+        """Whether each quantity (k, m) changes with the groups that ``moved`` (g, m) marks."""
         shared, a, b = self._probes
         effects = np.where(np.pad(moved, [(0, 0), (0, 1)])[:, :, None], b[:, None], a[:, None])
         shared = np.broadcast_to(shared[:, None], (len(shared), *effects.shape[1:]))
@@ -114,9 +114,7 @@ class Joint:
         while max(map(len, sets), default=0) > 1:
             sets = [half for each in sets for half in np.array_split(each, 2) if len(half)]
             moved = np.array([np.isin(every, each) for each in sets]).T
-            sets = [
-                each for each, hit in zip(sets, self._changes(function, moved).any(axis=0)) if hit
-            ]
+            sets = [sets[i] for i in np.flatnonzero(self._changes(function, moved).any(axis=0))]
             if len(sets) > MOST_TRACED:
                 return every
         return np.concatenate(sets) if sets else every

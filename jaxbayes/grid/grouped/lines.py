@@ -23,7 +23,7 @@ from jaxbayes.groups import Sheaf
 LISTED = 40
 """An integer effect with no more values than this is summed in full, with no search."""
 WINDOWS = (24, 0.45), (100, 0.15)
-"""The steps to either side of an integer line's top, and their length in widths if that is over 1."""
+"""The steps to either side of an integer line's top, and their length in widths, or 1."""
 WAVE_LEVER, END_LEVER = 4.0, 300.0
 """How much more a window's ripple, and its last term, may weigh in an sd than in the mass."""
 QUICK_STEPS, PATIENT_STEPS = 10, 60

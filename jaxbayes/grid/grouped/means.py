@@ -48,7 +48,7 @@ class Means:
                     lambda at: function(at)[alone], owners[alone], cloud, fine
                 ),
                 lambda at: function(at)[alone],
-                (owners[alone] >= 0).any(),
+                bool((owners[alone] >= 0).any()),
             )
         if len(tied):
             result[:, tied] = self._together(lambda at: function(at)[tied])
@@ -75,14 +75,13 @@ class Means:
         self, terms: Callable[[Cloud, int], Terms], function: Function, lines: bool
     ) -> np.ndarray:
         cloud = self.joint.cloud
-        before = self._sums(terms(self.coarse, 1))[0]
+        before, worst = self._sums(terms(self.coarse, 1))[0], 0
         # Lines of one shape err alike, so the second set has other nodes along them too.
         for fine, factor in ((2, 1), *((f, f) for f in FACTORS)):
             own = cloud
             if factor > 1:
                 if len(cloud.log_weights) * factor * (40 * fine if lines else 1) > MOST_NODES:
                     break
-                worst = int(np.nan_to_num(gap / size).argmax())  # noqa: F821
                 nowhere = np.empty((0, len(cloud.log_weights), 1))
                 values = self.joint(function, cloud.points[:, :, None], np.zeros(0, int), nowhere)[
                     worst, :, 0
@@ -92,6 +91,7 @@ class Means:
                 own = cloud.finer(values, factor, self.aim * FRINGE / 100)
             mean, size, fringe = self._sums(terms(own, fine))
             gap, before = np.abs(mean - before), mean
+            worst = int(np.nan_to_num(gap / size).argmax())
             if not (gap > self.aim * size).any():
                 break
         return np.array([mean, size, gap + fringe])

@@ -46,13 +46,15 @@ class Mixture:
         return self.joint(self.function, shared, self.groups, effects)
 
     def sketch(self, cloud: Cloud) -> tuple[np.ndarray, np.ndarray, int]:
-        """A rough conditional mean and sd of a scalar at each point, and the group that moves it most."""
-        kinds, back = np.unique(self.kinds, return_inverse=True)
+        """A scalar's rough mean and sd at each point, and the group that moves it most."""
+        kinds = np.unique(self.kinds)
+        back = np.searchsorted(kinds, self.kinds)
         middle, width = conditionals.tops(self.joint.density, cloud.points, kinds)[:, back]
         whole = self.joint._typical[4, self.groups, None] > 0
         middle, width = np.where(whole, np.rint(middle), middle), np.where(whole, 0, width)
         count = len(self.groups)
-        ways = np.eye(count) if count <= 2 else np.random.default_rng(0).choice([-1, 1], (count, 2))
+        signs = np.sign(np.random.default_rng(0).standard_normal((count, 2)))
+        ways = np.eye(count) if count <= 2 else signs
         ways = np.hstack([np.zeros((count, 1)), ways, -ways])
         values = self._at(
             cloud.points[:, :, None], middle[:, :, None] + width[:, :, None] * ways[:, None]
@@ -148,7 +150,7 @@ class Mixture:
 def _sampled(
     weights: np.ndarray, most: int, aim: float, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """About ``most`` of some weights at most. The light ones are sampled, and take the others' share."""
+    """Up to about ``most`` weights. The light ones are sampled, and take the others' share."""
     least = aim / len(weights) / 10
     while np.minimum(weights / least, 1).sum() > most:
         least *= 1.5

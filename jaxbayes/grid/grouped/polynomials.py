@@ -14,7 +14,7 @@ STENCIL = 8
 
 
 def interpolator(known: np.ndarray, x: np.ndarray, stencil: int = STENCIL) -> np.ndarray:
-    """The matrix (known, x) from values at sorted places to those at x, held level beyond the ends."""
+    """The matrix (known, x) from values at sorted places to those at x, level past the ends."""
     stencil, x = min(stencil, len(known)), x.clip(known[0], known[-1])
     first = (np.searchsorted(known, x, "right") - stencil // 2).clip(0, len(known) - stencil)
     used = first[:, None] + np.arange(stencil)

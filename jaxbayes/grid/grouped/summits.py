@@ -1,7 +1,7 @@
 """Find the peaks of the shared parameters, whose every evaluation costs a line for each group.
 
-These are the steps of the ordinary search, more sparingly taken: fewer points, and a population only
-where Newton's method has left the best climber unfinished.
+These are the steps of the ordinary search, more sparingly taken: fewer points, and a population
+only where Newton's method has left the best climber unfinished.
 """
 
 import numpy as np
@@ -68,9 +68,9 @@ def _climbed(
 def check_flat_priors(density: Collapsed, best: np.ndarray) -> None:
     """Raise if the density levels off along an axis whose prior is flat.
 
-    As a spread goes to zero the groups merge, and the likelihood tends to that of one group. However
-    far below the peak that plateau lies, it has no end. The rays start from the best point, and from
-    0 in case that is already at the end of the floats.
+    As a spread goes to zero the groups merge, and the likelihood tends to that of one group.
+    However far below the peak that plateau lies, it has no end. The rays start from the best point,
+    and from 0 in case that is already at the end of the floats.
     """
     ways, from_best = np.array([-1.0, 1.0, -1.0, 1.0]), np.array([True, True, False, False])
     for index in density.split.unbounded:

@@ -16,7 +16,7 @@ from jaxbayes.grid.peaks import EPS, Peaks, admit
 from jaxbayes.grid.tails import DIVERGENT_SHARE
 
 REMOTE, NOISY = 50.0, 1e-4
-"""Nats below the summit, and nats of rounding in a line, from which on a point counts as far out."""
+"""Nats below the summit, and nats of rounding in a line, beyond which a point is far out."""
 LEAP = 30.0
 LEAST_INTEGER_SD = 0.01
 """A class that is all but certain has an sd near 0. Its errors are measured against this."""

@@ -35,7 +35,11 @@ def _softplus(z: np.ndarray) -> np.ndarray:
     return np.maximum(z, 0.0) + np.log1p(np.exp(-np.abs(z)))
 
 
-_QUICKER = {"times": _times, "softplus": _softplus, "total": lambda rows: rows.sum(axis=0)}
+_QUICKER: dict[str, Any] = {
+    "times": _times,
+    "softplus": _softplus,
+    "total": lambda rows: rows.sum(axis=0),
+}
 
 
 class _Stages:

@@ -10,16 +10,16 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import broadcast, core, make
+from jaxbayes.kernel.build import broadcast, core, is_elementwise, make
 from jaxbayes.kernel.evaluate import Evaluator, operation
 from jaxbayes.kernel.graph import Node, walk
-from jaxbayes.kernel.ops import ELEMENTWISE, REDUCTIONS
+from jaxbayes.kernel.ops import REDUCTIONS
 
 NOBODY = -np.inf
 
 
 class Owners:
-    """The marks of a node are ``(*shape, 2, 1)``: its highest effect, and minus its lowest."""
+    """Marks broadcast to ``(*shape, 2, 1)``: the highest effect, and minus the lowest."""
 
     def __init__(self, effects: Mapping[Node, int], inputs: Mapping[Node, np.ndarray]) -> None:
         self.inputs = inputs
@@ -43,7 +43,7 @@ class Owners:
                 if x not in done:
                     args = [done[arg] for arg in x.args] if x.varies else []
                     reached = any(arg is not None for arg in args)
-                    done[x] = np.broadcast_to(self._mark(x, args), _of(x)) if reached else None
+                    done[x] = self._mark(x, args) if reached else None
         return done[output]
 
     def involves(self, x: Node) -> bool:
@@ -52,7 +52,7 @@ class Owners:
     def span(self, x: Node) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and highest effect of each flat element. Where there is none, low > high."""
         marks = self.marks(x)
-        flat = np.full((x.size, 2), NOBODY) if marks is None else marks.reshape(-1, 2)
+        flat = np.broadcast_to(NOBODY if marks is None else marks, _of(x)).reshape(-1, 2)
         return -flat[:, 1], flat[:, 0]
 
     def _mark(self, x: Node, given: list[np.ndarray | None]) -> np.ndarray:
@@ -61,8 +61,9 @@ class Owners:
             return np.where(self.fixed(x.args[0])[..., None, None], *args[1:])
         if x.op in ("mul", "times") and not all(arg.varies for arg in x.args):
             weight = int(not x.args[1].varies)
-            return np.where(self.fixed(x.args[weight])[..., None, None], args[1 - weight], NOBODY)
-        if x.op in ELEMENTWISE:
+            if not (weights := self.fixed(x.args[weight])).all():
+                return np.where(weights[..., None, None], args[1 - weight], NOBODY)
+        if is_elementwise(x):
             reaching = [marks for marks in given if marks is not None]
             for marks in reaching[1:]:
                 reaching[0] = np.maximum(reaching[0], marks)
@@ -107,11 +108,11 @@ class Owners:
                 yield make("times", scale, x)
 
     def _holds_a_sum(self, x: Node) -> bool:
-        if not self.involves(x):
+        if (marks := self.marks(x)) is None:
             return False
-        low, high = self.span(x)
         inside = walk([x], lambda y: not self.involves(y))
-        return (low < high).any() or any(y.op == "reduce_sum" and self.involves(y) for y in inside)
+        opens = any(y.op == "reduce_sum" and self.involves(y) for y in inside)
+        return opens or bool((marks.sum(axis=-2) > 0).any())
 
 
 def _of(x: Node) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The terms that hold no effect. Unless they sum over rows they run in NumPy, and compile nothing."""
+"""The terms that hold no effect. Unless they sum over rows, they compile nothing."""
 
 import math
 from dataclasses import dataclass, replace

@@ -6,7 +6,7 @@ every condition, is found to depend on at most one of them.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class Rows(NamedTuple):
 
 
 def split(target: Target, effects: tuple[str, ...] | None = None) -> Split:
-    """The split of a single target. Raises `TooManyParametersError` with a clause that says why not."""
+    """The split of one target, or `TooManyParametersError` with a clause that says why not."""
     layout, latents = target.plan.layout, target.plan.reading.latents
     if target.plan.options.model_units:
         raise TooManyParametersError("it is wanted in the model's own units")
@@ -160,7 +160,7 @@ class _Splitter:
         whole, owners = self.target.plan, self.owners
         power = self.target.powers[bool(term.likelihood)]
         prior_of = term.name if term.name in self.spans else None
-        total, kept, parts = ZERO, {}, []
+        total, parts, kept = ZERO, [], dict[str, Node]()
         for x in owners.summands(self.fix(whole.row_log_prob(term))):
             if not owners.involves(x):
                 total = make("add", total, shapes.reduction("reduce_sum", x))
@@ -172,7 +172,7 @@ class _Splitter:
                     kept[str(len(kept) + 1)] = x
                 elif power or not term.likelihood:
                     parts.append(self._rows(term, x, None, None))
-        plain = {"value": ZERO, "scale": ONE, "mask": TRUE, "support": TRUE}
+        plain: dict[str, Any] = {"value": ZERO, "scale": ONE, "mask": TRUE, "support": TRUE}
         return replace(term, log_prob=total, conditions=kept, **plain), parts
 
     def _rows(self, term: Term, x: Node, power: float | None, prior_of: str | None) -> Rows:
@@ -182,9 +182,8 @@ class _Splitter:
             where = f"row {row} of site {term.name!r}" if x.size > 1 else f"site {term.name!r}"
             opaque = [y for y in walk([x]) if y.op == "foreign" and self.owners.involves(y)]
             through = f", through {opaque[0].params[0].primitive.name}" if opaque else ""
-            raise TooManyParametersError(
-                f"{where} depends on both {self._name(low[row])} and {self._name(high[row])}{through}"
-            )
+            both = f"{self._name(low[row])} and {self._name(high[row])}"
+            raise TooManyParametersError(f"{where} depends on both {both}{through}")
         counts = np.ones(x.size, bool)
         if x.op == "times" and not x.args[0].varies:
             counts = np.broadcast_to(self.owners.fixed(x.args[0]) != 0, x.shape).ravel()
@@ -275,7 +274,7 @@ def _origin(priors: list[Node]) -> Node:
 
 
 def _without_constant(x: Node) -> tuple[Node, Node]:
-    """A sum without its parts that depend on the data alone, which would keep equal groups apart."""
+    """Part a sum from its terms in the data alone, which would keep equal groups apart."""
     if not x.varies:
         return ZERO, x
     if x.op not in ("add", "sub"):
