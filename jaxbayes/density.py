@@ -1,8 +1,8 @@
 """The contract between a model and a grid: a batch of log densities over free coordinates.
 
 Points are arrays of shape ``(d, ...)``, coordinates first. A continuous coordinate ranges over the
-whole real line, with the Jacobian of its support already in the density. An integer coordinate holds
-the value itself, as a float.
+whole real line, with the Jacobian of its support already in the density. An integer coordinate
+holds the value itself, as a float.
 
 A log density is never NaN or +inf. Where a constraint is broken it is ``OUTSIDE`` times the size of
 the violation, so that a search outside a thin support still knows which way to go. Where nothing is

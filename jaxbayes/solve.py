@@ -9,7 +9,6 @@ from jaxbayes.density import FLOOR, Density
 from jaxbayes.errors import (
     AccuracyError,
     ImpossibleDataError,
-    ImproperPosteriorError,
     JaxBayesError,
     TooManyParametersError,
 )
@@ -122,6 +121,6 @@ def _accept(target: Target, grid: Grid | JaxBayesError, tol: float | None) -> Gr
     remedy = "Ask for a larger tol, or " if tol else "Try to "
     return AccuracyError(
         f"The grid reached an error of {grid.error:.1e} in {grid.evaluations:,} evaluations, short "
-        f"of {tol or WORST_USABLE:.0e}. {remedy}centre and scale the data, choose parameters that are "
-        "less entangled, or use NumPyro's NUTS."
+        f"of {tol or WORST_USABLE:.0e}. {remedy}centre and scale the data, choose "
+        "parameters that are less entangled, or use NumPyro's NUTS."
     )

@@ -1,9 +1,9 @@
 """Climb from many starts at once to the nearest mass, and learn its shape on the way.
 
 Each climber carries a frame, which it keeps fitted to the local shape, so no step depends on the
-units of a parameter. Newton's method on finite differences serves where the density is smooth. At an
-edge, outside the support, on a plateau or along an integer axis, a population that only ranks its
-members takes over.
+units of a parameter. Newton's method on finite differences serves where the density is smooth. At
+an edge, outside the support, on a plateau or along an integer axis, a population that only ranks
+its members takes over.
 """
 
 from functools import cache
@@ -133,8 +133,8 @@ def _redundant(
 def evolve(density: Density, starts: Peaks) -> Peaks:
     """Fit a population to the region within a few nats of the best point seen.
 
-    For a Gaussian, that region has the covariance of the whole. Where it has no end, the frame grows
-    without limit, which is how an improper posterior first shows.
+    For a Gaussian, that region has the covariance of the whole. Where it has no end, the frame
+    grows without limit, which is how an improper posterior first shows.
     """
     which, point, frame, height, _ = starts
     d = point.shape[1]

@@ -1,7 +1,7 @@
 """Where to cut a panel, and how to carry a line on.
 
-Halving gains little at a narrow peak, an edge or a kink. So the cuts go around the peak that the log
-density points to, onto the edge, or on both sides of the spot where the integrand is rough.
+Halving gains little at a narrow peak, an edge or a kink. So the cuts go around the peak that the
+log density points to, onto the edge, or on both sides of the spot where the integrand is rough.
 """
 
 from collections.abc import Callable
@@ -97,7 +97,8 @@ def around_peak(
 def around_roughness(u: np.ndarray, integrand: np.ndarray, shape: np.ndarray) -> np.ndarray:
     """Cuts (p, 3) on a kink, on both sides of a jump, or in the middle if the error is spread out.
 
-    ``shape`` is the form of the density that is likeliest to be a polynomial on each side of a kink.
+    ``shape`` is the form of the density that is likeliest to be a polynomial on each side of a
+    kink.
     """
     rough = np.abs(np.diff(integrand[:, _REFLECTED], n=6, axis=1))
     rows, node = np.arange(len(u)), rough.argmax(axis=1)

@@ -42,8 +42,8 @@ def from_lattice(
 def from_tree(density: Density, tree: Tree, uniforms: np.ndarray) -> np.ndarray:
     """Map ``uniforms`` (d, n) through each axis's conditional quantiles in turn.
 
-    Between two lines, quantiles are interpolated, so draws follow a ridge or a slanted edge. One that
-    this leaves in a gap between modes, or outside the support, is moved back towards its line.
+    Between two lines, quantiles are interpolated, so draws follow a ridge or a slanted edge. One
+    that this leaves in a gap between modes, or outside the support, is moved back towards its line.
     """
     axes, back = [tree.axes[each] for each in tree.order], np.argsort(tree.order)
     integer = np.array([axis.kind == "integer" for axis in tree.axes])

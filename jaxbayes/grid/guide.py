@@ -54,11 +54,8 @@ class Guide:
         axis = self.axes[level]
         (low,), (high,) = bounds([axis])
         if axis.kind == "integer" and high - low < ENUMERATED:
-            whole = Panels(
-                np.arange(count),
-                *np.tile([[low], [high + 1], [0], [1]], count),
-                np.zeros(count, int),
-            )
+            zero = np.zeros(count, int)
+            whole = Panels(np.arange(count), zero + low, zero + high + 1, zero, zero + 1, zero)
             return split(axis, whole, np.tile(np.arange(low, high + 1, NODES), (count, 1)))
         guesses = self._guesses(outer)
         slight = self._polish(outer, guesses) if self.climbs[level] else guesses.smooth
@@ -99,7 +96,7 @@ class Guide:
     def _one_a_branch(
         self, near: np.ndarray, distance: np.ndarray, mean: np.ndarray, sd: np.ndarray, level: int
     ) -> None:
-        """Rough peaks are mostly points on a ridge. Leave ``near`` only the nearest on each branch."""
+        """Rough peaks are mostly points on a ridge. Keep in ``near`` the nearest of a branch."""
         rows, left = np.arange(len(near)), near & self.soft
         near &= ~self.soft
         doubt = 3 * sd + spread(self.lower)[:, level] * (1 + distance) / 2
@@ -130,7 +127,7 @@ class Guide:
     def _borrow(
         self, fixed: np.ndarray, guesses: Peaks, good: np.ndarray, blank: np.ndarray
     ) -> None:
-        """Where a guess shows nothing at all, as when a density underflows, copy the nearest line."""
+        """Where a guess shows nothing, as when a density underflows, copy the nearest line."""
         level, some = len(fixed), good[:: 1 + len(good) // REMEMBERED]
         places, known = fixed.T[some], guesses.take(some)
         if level in self.memory:

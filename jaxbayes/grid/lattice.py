@@ -152,7 +152,7 @@ def _evaluate(density: Density, lattice: Lattice, points: np.ndarray, prune: boo
 def measure(
     lattice: Lattice, values: np.ndarray, second: bool
 ) -> tuple[Measure, np.ndarray, list[np.ndarray]]:
-    """Integrate ``values`` (k, b, n). Also gives the oscillation and each axis's share of it all."""
+    """Integrate ``values`` (k, b, n). Also gives the ripple, and the shares along each axis."""
     counts, (k, b, n) = lattice.shape.counts, values.shape
     top = np.maximum(lattice.logs.max(axis=1, keepdims=True), FLOOR)
     columns = np.empty((1 + (1 + second) * k, b, n))
@@ -164,10 +164,7 @@ def measure(
     mean = np.einsum("kbn,bn->kb", values, weights)
     moved = values - mean[:, :, None]
     linear = np.multiply(moved, weights, out=columns[1 : 1 + k])
-    if second:
-        share = np.multiply(linear, moved, out=columns[1 + k :])
-    else:
-        share = np.abs(values) * weights
+    share = np.multiply(linear, moved, out=columns[1 + k :]) if second else abs(values) * weights
     size = share.sum(axis=2)
     scale = np.sqrt(size) if second else size
     # A quantity that is constant up to rounding has no error to speak of.

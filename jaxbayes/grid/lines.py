@@ -1,8 +1,8 @@
 """Lines within lines: the structure that the nested rule builds.
 
-A batch of lines runs along one axis, at fixed values of the axes outside it. Unless that axis is the
-innermost, every node of every panel carries a line of the next batch, so that node j of panel p is
-line ``p * m + j`` of ``inner``. Besides its mass, each panel integrates a few further columns.
+A batch of lines runs along one axis, at fixed values of the axes outside it. Unless that axis is
+the innermost, every node of every panel carries a line of the next batch, so that node j of panel p
+is line ``p * m + j`` of ``inner``. Besides its mass, each panel integrates a few further columns.
 """
 
 from collections.abc import Sequence
@@ -59,9 +59,20 @@ class Lines:
     def pick(self, index: np.ndarray, outer: np.ndarray, line: np.ndarray) -> "Lines":
         """These panels, as the panels of the lines ``line`` at ``outer``."""
         inner = self.inner.take(self.children(index).ravel()) if self.inner else None
-        columns = (each.take(index, axis=1) for each in (self.sums, self.errors, self.beyond))
+        sums, errors, beyond = (
+            x.take(index, axis=1) for x in (self.sums, self.errors, self.beyond)
+        )
         panels = self.panels.take(index)._replace(line=line)
-        return Lines(outer, panels, self.logs.take(index, axis=0), self.top[index], *columns, inner)
+        return Lines(
+            outer,
+            panels,
+            self.logs.take(index, axis=0),
+            self.top[index],
+            sums,
+            errors,
+            beyond,
+            inner,
+        )
 
     def take(self, lines: np.ndarray) -> "Lines":
         counts = np.diff(self.starts)[lines]

@@ -1,10 +1,10 @@
 """The rule for awkward posteriors: integrate line by line, each line finding its own mass.
 
-However a posterior bends, splits or ends, it meets a line in a few intervals, so bananas, funnels and
-polygons all become easy problems in one dimension. Refinement has two tiers. Every line is first
-settled on its own terms: its peaks are found, its tails followed and its mass known to a few percent,
-so that the lines outside it can trust it. Panels are then cut while their error, weighted by their
-part in the whole, exceeds a threshold.
+However a posterior bends, splits or ends, it meets a line in a few intervals, so bananas, funnels
+and polygons all become easy problems in one dimension. Refinement has two tiers. Every line is
+first settled on its own terms: its peaks are found, its tails followed and its mass known to a few
+percent, so that the lines outside it can trust it. Panels are then cut while their error, weighted
+by their part in the whole, exceeds a threshold.
 """
 
 from collections.abc import Callable, Sequence
@@ -243,7 +243,7 @@ class Builder:
     def _pieces(
         self, lines: Lines, panels: Panels, index: np.ndarray, column: np.ndarray, crest: np.ndarray
     ) -> Panels:
-        """Cut each panel in the way that suits what is wrong with it. Later ways take precedence."""
+        """Cut each panel in the way that suits what is wrong with it. Later ways prevail."""
         level = len(lines.outer)
         axis, logs = self.axes[level], lines.logs[index]
         u, slope = rule.nodes(axis, panels)

@@ -1,9 +1,9 @@
 """The one-dimensional rule: a line is cut into panels, each with 17 Chebyshev nodes.
 
-The nodes include both ends of a panel, so no edge can hide between the last node and the next panel.
-A continuous panel spaces them evenly in ``asinh((u - centre) / scale)``, which lets one panel span
-many decades. An integer panel holds ``low`` to ``high - 1``: up to 17 values are summed as they are,
-and more through the polynomial that interpolates 17 of them.
+The nodes include both ends of a panel, so no edge can hide between the last node and the next
+panel. A continuous panel spaces them evenly in ``asinh((u - centre) / scale)``, which lets one
+panel span many decades. An integer panel holds ``low`` to ``high - 1``: up to 17 values are summed
+as they are, and more through the polynomial that interpolates 17 of them.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,8 @@ BELOW, ABOVE = 1, 2
 NODES = 17
 FRACTIONS = (1 - np.cos(np.linspace(0, np.pi, NODES))) / 2
 JUDGED = [8, 9, 10, 14, 15, 16]
-"""The degrees whose coefficients tell how far a panel is from converged, and how fast it gets there."""
+"""The degrees whose coefficients tell how far a panel is from converged, and how fast it gets
+there."""
 
 
 class Panels(NamedTuple):

@@ -55,7 +55,7 @@ def spread(frame: np.ndarray) -> np.ndarray:
 
 def triangular(frame: np.ndarray) -> np.ndarray:
     """The lower triangular frame of the same covariance, with a positive diagonal."""
-    lower = np.linalg.qr(frame.swapaxes(-1, -2), mode="r").swapaxes(-1, -2)
+    lower = np.swapaxes(np.linalg.qr(frame.swapaxes(-1, -2), mode="r"), -1, -2)
     return lower * np.where(np.diagonal(lower, axis1=-2, axis2=-1) < 0, -1.0, 1.0)[..., None, :]
 
 

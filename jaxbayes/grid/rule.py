@@ -1,6 +1,6 @@
 """What every rule ends in: nodes, log weights and an error, and the questions they answer."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -8,10 +8,10 @@ from jaxbayes.density import Family, Function
 
 
 class Estimate(NamedTuple):
-    """Values with their absolute errors, of one shape."""
+    """Values with their absolute errors: two NumPy arrays or scalars of one shape."""
 
-    value: np.ndarray
-    error: np.ndarray
+    value: Any
+    error: Any
 
 
 class Law(Protocol):

@@ -1,9 +1,9 @@
 """Find where the mass of each problem lies.
 
 A scan covers the prior and forty orders of magnitude around it, and climbers start from the best
-point of each region. Lines through the summit, and its mirror images, then look for other peaks. Any
-sign of a second peak or of an awkward shape buys a far denser search. Distant points that could still
-matter, as on a plateau or a heavy tail, are kept as a reach that the rule has to cover.
+point of each region. Lines through the summit, and its mirror images, then look for other peaks.
+Any sign of a second peak or of an awkward shape buys a far denser search. Distant points that could
+still matter, as on a plateau or a heavy tail, are kept as a reach that the rule has to cover.
 """
 
 from functools import cache

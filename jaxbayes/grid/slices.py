@@ -36,13 +36,13 @@ many strands, whose errors cancel. And cells to a panel of a tree."""
 
 @cache
 def _upsampler(cells: int) -> np.ndarray:
-    """The matrix from a stencil of values to their polynomial at each half cell of its middle step."""
+    """The matrix from a stencil of values to each half cell of its middle step."""
     x = STENCIL // 2 - 1 + np.arange(2 * cells) / (2 * cells)
     return rule.interpolate(np.tile(np.arange(STENCIL), (STENCIL, 1)), np.eye(STENCIL), x[None])
 
 
 def _strands(logs: np.ndarray, cells: int) -> tuple[Strands, np.ndarray]:
-    """Strands through lattice lines (s, n) whose logs are at most 0, and each one's error in mass."""
+    """Strands through lattice lines (s, n) of logs up to 0, and each one's error in mass."""
     logs = np.maximum(logs, np.maximum(logs.max(axis=1, keepdims=True), -600) - 90)
     padded = np.pad(logs, [(0, 0), (STENCIL // 2 - 1,) * 2], mode="reflect", reflect_type="odd")
     steps = sliding_window_view(padded, STENCIL, axis=1).reshape(-1, STENCIL) @ _upsampler(cells)
@@ -126,12 +126,13 @@ def collapse(
 def quantiles(
     density: Density, base: Lattice, family: Family, q: np.ndarray, aim: float
 ) -> np.ndarray:
-    """Quantiles (b, len(q)) of the members that rise or fall along one direction; NaN for others."""
+    """Quantiles (b, len(q)) of the members that vary in one direction only; NaN for others."""
     result = np.full((len(base.which), len(q)), np.nan)
     for rows, lattice, _ in aligned(density, base, family, aim):
         flat, centre, strands, along, blur = collapse(lattice, family, rows, CELLS["batch"])
         flat &= blur < aim
-        rising, falling = ((way * np.diff(centre, axis=1) >= 0).all(axis=1) for way in (1, -1))
+        steps = np.diff(centre, axis=1)
+        rising, falling = steps.min(axis=1) >= 0, steps.max(axis=1) <= 0
         each = np.arange(len(rows))
         position = strands.find(each[:, None] + np.where(rising[:, None], q, 1 - q))[1]
         result[rows] = np.where((flat & (rising | falling))[:, None], along(each, position), np.nan)
@@ -166,7 +167,7 @@ def _constant(error: float, level: float) -> float:
 
 
 def _across(lattice: Lattice, function: Function) -> tuple[Crossings, Callable[[float], float]]:
-    """The crossings along every line of one lattice. Their error shows as waves across the lines."""
+    """The crossings along every line of one lattice. Their error shows as waves across them."""
     shape, frame = lattice.shape, lattice.frame[0]
     points = lattice.points().reshape(len(frame), shape.counts[0], -1)
     origins = points[:, -shape.first[0]]

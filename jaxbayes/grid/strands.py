@@ -1,8 +1,8 @@
 """The distribution of a function of the parameters, from where it crosses each level along lines.
 
 A strand is a stretch of line with its density sampled finely. The mass below a level is what each
-strand holds up to the place where the function itself crosses it. So the CDF has no steps, and is as
-accurate as the sum across the strands.
+strand holds up to the place where the function itself crosses it. So the CDF has no steps, and is
+as accurate as the sum across the strands.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Along = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Strands:
-    """Densities that are quadratic in each cell, from samples (s, 2 cells + 1) at every half cell."""
+    """Densities that are quadratic in each cell, from samples (s, 2 cells + 1) at half cells."""
 
     def __init__(self, samples: np.ndarray) -> None:
         self.samples, self.cells = samples, samples.shape[1] // 2

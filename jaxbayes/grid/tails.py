@@ -1,8 +1,8 @@
 """Tell an integral that diverges from one that is merely slow.
 
 A tail that does not decay is followed until the floats run out. A convergent integral has next to
-nothing left in the last third of that way, and even the slowest divergence, a logarithm's, has a third
-of its total there. A pole is found by closing in on it, and judged by how fast it grows.
+nothing left in the last third of that way, and even the slowest divergence, a logarithm's, has a
+third of its total there. A pole is found by closing in on it, and judged by how fast it grows.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from jaxbayes.grid.views import Sections
 WALLS = {"linear": 1e80, "log": 300.0, "integer": 1e11}
 """A rule that went past this coordinate was stopped by the floats, if its tail had not ended."""
 LARGEST, HUGE = 1e150, 1e100
-"""Where a standardised quantity is clipped, so that it has a square, and where it counts as remote."""
+"""Where a standardised quantity is clipped, so that it has a square, and where it counts as
+remote."""
 DIVERGENT_SHARE = 0.2
 THIN = 1e7
 """The length of a ridge over its width, above which it is suspected of having no end."""
@@ -31,7 +32,7 @@ def walls(axes: Sequence[Axis]) -> np.ndarray:
 def remote_ends(
     axes: Sequence[Axis], points: np.ndarray, beyond: np.ndarray
 ) -> dict[tuple[int, int], np.ndarray]:
-    """For each (axis, sign) that went ``beyond`` a wall, the points in the last third of the way."""
+    """For each (axis, sign) that went ``beyond`` a wall, the points in the last third."""
     ends = {}
     for index, axis in enumerate(axes):
         for sign in (-1, 1):
@@ -56,7 +57,7 @@ def check_proper(
 
 
 def check_ridge(density: Density, peak: Peaks) -> None:
-    """Raise if the search climbed into a wall, or along a ridge that is level as far as floats go."""
+    """Raise if the search climbed into a wall, or along a ridge that stays level."""
     beyond = np.flatnonzero(np.abs(peak.point[0]) > walls(density.axes))
     if len(beyond):
         raise improper(density.axes, list(zip(beyond, np.sign(peak.point[0, beyond]))))
@@ -77,7 +78,7 @@ def check_ridge(density: Density, peak: Peaks) -> None:
 
 
 def _check_axes(density: Density, peak: Peaks) -> None:
-    """Raise if a line along one axis holds as much far out as it does half way, and that matters."""
+    """Raise if a line along one axis holds as much at its far end as it does half way."""
     d = len(density.axes)
     # Off centre, since one line through the very peak may be a knife edge with no mass.
     origin = peak.point[0] + peak.frame[0] @ (0.0371 / np.arange(1, d + 1))
@@ -100,9 +101,9 @@ def improper(axes: Sequence[Axis], ends: Sequence[tuple[int, int]]) -> ImproperP
         for index, sign in ends
     ]
     return ImproperPosteriorError(
-        f"The posterior is improper: its density does not decay as {' and '.join(moves)}, so it has "
-        "no finite total. Use a proper prior that falls off in that direction, or add data that "
-        "pin it down."
+        f"The posterior is improper: its density does not decay as {' and '.join(moves)}, so it "
+        "has no finite total. Use a proper prior that falls off in that direction, or add data "
+        "that pin it down."
     )
 
 

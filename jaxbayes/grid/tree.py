@@ -40,7 +40,7 @@ class Tree:
         return float(self.lines.log_mass[0])
 
     def levels(self) -> Iterator[tuple[Axis, Lines, np.ndarray]]:
-        """From the outermost in: the axis, its lines, and the normalised log weights of the nodes."""
+        """From the outermost in: the axis, its lines, and the nodes' normalised log weights."""
         lines: Lines | None = self.lines
         weights = -self.lines.log_mass
         for index in self.order:
@@ -211,5 +211,5 @@ def _moments(tree: Tree, second: bool, wild: np.ndarray) -> tuple[np.ndarray, ..
     first, second_ = np.where(wild == 0, [per_sd, per_sd**2 / 2], 0)
     # The moments are taken about a peak, so an error in a lower one spills into those above it.
     lever = 1 + np.abs(mean) * first
-    units = [[np.nan_to_num(lever).max(initial=1) ** 2], first * lever, second_]
-    return mean + wild[0], sd + wild[1] + np.abs(wild[0]), np.concatenate(units)
+    worth = [[np.nan_to_num(lever).max(initial=1) ** 2], first * lever, second_]
+    return mean + wild[0], sd + wild[1] + np.abs(wild[0]), np.concatenate(worth)
