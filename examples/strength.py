@@ -1,4 +1,4 @@
-"""Three noisy tests of a material's strength, taken in one at a time, under three kinds of noise."""
+"""Three tests of a material's strength, taken in one at a time, under three kinds of noise."""
 
 import jax.numpy as jnp
 import numpyro

@@ -59,6 +59,11 @@ def ordered(y):
     sample("y", dist.Normal(high, 1), obs=y)
 
 
+def half_open(y):
+    x = sample("x", dist.TruncatedNormal(0, 1, low=0, high=np.inf))
+    sample("y", dist.Normal(x, 1), obs=y)
+
+
 def regression(x, y):
     slopes = sample("slopes", dist.Normal(0, 10).expand([5]).to_event(1))
     sample("y", dist.Normal(x @ slopes, sample("sigma", dist.HalfCauchy(1))), obs=y)
@@ -86,6 +91,7 @@ CASES = {
         "AIES",
     ),
     "dependent support": (ordered, {"y": 1.0}, "NUTS"),
+    "an infinite bound": (half_open, {"y": 1.0}, "NUTS"),
     "six parameters": (regression, {"x": DESIGN, "y": RNG.normal(DESIGN.sum(axis=1))}, "NUTS"),
     "funnel": (funnel, {"y": RNG.normal(4, 10, 20)}, "NUTS"),
     "a class for each row": (classes, {"y": RNG.normal(3 * (np.arange(20) < 6))}, "NUTS"),
@@ -171,6 +177,14 @@ def test_a_captured_array_still_works_in_float32_afterwards():
     total = jax.jit(lambda mu: numpyro.infer.util.log_density(model, (), {}, {"mu": mu})[0])(0.0)
     assert total.dtype == np.float32
     assert total == pytest.approx(stats.norm.logpdf([*y, 0]).sum(), rel=1e-5)
+
+
+def test_a_posterior_that_numpyro_cannot_hold_is_refused_and_not_blamed():
+    def model(y):
+        sample("y", dist.Binomial(5, sample("p", dist.Beta(0.05, 0.05))), obs=y)
+
+    with pytest.raises(jb.JaxBayesError, match="within rounding of a bound"):
+        jb.cross_check(jb.fit(model, {"y": 5}))
 
 
 @pytest.mark.parametrize(

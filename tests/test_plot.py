@@ -85,6 +85,18 @@ def test_awkward_marginals_have_unit_area_and_a_fitting_range(shape):
         assert ax.get_ylim()[1] < 2 * height.max()
 
 
+def test_a_marginal_over_many_decades_gets_a_log_axis():
+    def model(y):
+        sample("y", dist.Poisson(sample("rate", dist.Gamma(0.1, 1))), obs=y)
+
+    ax = jb.plot.marginal(jb.fit(model, {"y": 0}))
+    x, height = ax.lines[0].get_xydata().T
+    assert ax.get_xscale() == "log"
+    np.testing.assert_allclose(
+        height, stats.gamma(0.1, scale=0.5).pdf(x) * x * np.log(10), atol=1e-4
+    )
+
+
 def test_a_discrete_prediction_is_bars_of_probability():
     prediction = jb.fit(coin, {"flips": 6, "heads": 4}).predict({"flips": 5})
     bars = {

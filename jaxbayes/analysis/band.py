@@ -88,7 +88,9 @@ class Curve:
         rest = [p for p in signature.parameters.values() if p.name != self.argument]
 
         def along(**sites: Any) -> Any:
-            return jax.vmap(lambda at: self.curve(**sites, **{self.argument: at}))(jnp.array(x))
+            return jax.vmap(lambda at: self.curve(**sites, **{str(self.argument): at}))(
+                jnp.array(x)
+            )
 
         along.__signature__ = signature.replace(parameters=rest)  # type: ignore[attr-defined]
         found = user_node(along, target.sites, target.site_node)[0]
@@ -202,6 +204,6 @@ def _input_of(curve: Callable[..., Any], target: Target) -> str:
     if len(loose) != 1:
         raise JaxBayesError(
             "Exactly one argument of the curve, its input, must not be the name of a site, but "
-            f"here that is true of {loose}. The sites are {list(target.sites)[: checks.MOST_LISTED]}."
+            f"that is true of {loose}. The sites are {list(target.sites)[: checks.MOST_LISTED]}."
         )
     return loose[0]

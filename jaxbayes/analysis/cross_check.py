@@ -1,8 +1,8 @@
 """Compare a grid posterior with NumPyro's MCMC, in units of Monte Carlo error.
 
-Each statistic is the mean of some function of one scalar, whose value the grid knows. Its error comes
-from the chains' effective size and from the larger of two variances, that in the chains and that
-under the grid, so a chain that has not yet met a rare value raises no alarm.
+Each statistic is the mean of some function of one scalar, whose value the grid knows. Its error
+comes from the chains' effective size and from the larger of two variances, in the chains and under
+the grid, so a chain that has not yet met a rare value raises no alarm.
 """
 
 from collections.abc import Mapping
@@ -33,8 +33,11 @@ MOST_TAILS = 16
 """Tails are compared for this many scalars, from the smallest sites, as each needs a whole law."""
 LEAST_SHARED = 15
 """A variance that fewer of the grid's draws carry than this has no normal Monte Carlo error."""
-LEAST_DRAWS, GUESSES, GUESS_VALUES = 400, 4000, 4_000_000
+LEAST_DRAWS, GUESSES, GUESS_VALUES = 400, 4000, 400_000
 STATISTICS = {"": "mean", "sd_": "sd", "lower_": "lower tail", "upper_": "upper tail"}
+COLUMNS = "grid", "mcmc", "mcse", "z"
+DRAWN = 0, 1, 2
+"""The axes of chains, steps and walkers."""
 MOST_PRINTED = 20
 
 
@@ -95,8 +98,8 @@ class CrossCheck:
         rows = [["", "grid", "mcmc", "mcse", "z", "sd z", "lower z", "upper z", "r-hat", "ess"]]
         for name, row in self.table.head(MOST_PRINTED).iterrows():
             means = text.beside([row["grid"], row["mcmc"], row["mcse"]], row["sd_mcmc"])
-            z = [f"{row[f'{prefix}z']:.1f}" for prefix in STATISTICS]
-            rows.append([name, *means, *z, f"{row['r_hat']:#.4g}", f"{row['ess']:.0f}"])
+            scores = [f"{row[f'{prefix}z']:.1f}" for prefix in STATISTICS]
+            rows.append([name, *means, *scores, f"{row['r_hat']:#.4g}", f"{row['ess']:.0f}"])
         z, where = self._worst()
         finding = f"the largest |z| is {z:.1f}, for the {where}, and the limit is {self.limit:.1f}."
         verdicts = {
@@ -173,13 +176,16 @@ def _compare(post: "Posterior", run: Run, null: np.ndarray, draws: int) -> Cross
         if law.discrete:
             tails[:, i] = law.cdf(edges[0, i]), law.sf(edges[1, i])
 
-    parts = []
-    for some in blocks(len(names)):
-        x = np.stack([flat[located[i][0]][..., located[i][1] or 0] for i in some], -1).astype(float)
-        parts.append(
-            _statistics(x, null[:, some], mean[some], sd[some], edges[:, some], tails[:, some])
-        )
+    def chains(some: np.ndarray) -> np.ndarray:
+        return np.stack([flat[located[i][0]][..., located[i][1] or 0] for i in some], -1) * 1.0
+
+    pieces = blocks(len(names))
+    r_hat, ess = np.hstack([_mixing(chains(some)) for some in pieces])
+    # One scalar's slow moves, as between modes, can hide in the noise of the others.
+    known, most = (null, mean, sd, edges, tails), 2 * ess.min()
+    parts = [_statistics(chains(some), most, *(x[..., some] for x in known)) for some in pieces]
     table = {column: np.concatenate([part[column] for part in parts]) for column in parts[0]}
+    table |= {"r_hat": r_hat, "ess": ess}
     tested = np.isfinite([table[f"{prefix}z"] for prefix in STATISTICS]).sum()
     converged = (
         (table["r_hat"] <= WORST_R_HAT).all()
@@ -195,58 +201,45 @@ def _compare(post: "Posterior", run: Run, null: np.ndarray, draws: int) -> Cross
     return CrossCheck(bool(converged), table, kept, run.kernel, run.divergences, limit, post)
 
 
+def _mixing(x: np.ndarray) -> np.ndarray:
+    """The r-hats and effective sizes of draws ``(chains, steps, walkers, scalars)``."""
+    # Clipping keeps them meaningful for a scalar that has no variance.
+    x = x.clip(*np.quantile(x, [0.01, 0.99], axis=DRAWN))
+    x = x - x[0, 0, 0]
+    r_hat = np.where(x.any(DRAWN), split_gelman_rubin(x.mean(axis=2)), 1.0)
+    return np.array([r_hat, _effective_size(x)])
+
+
 def _statistics(
-    x: np.ndarray, null: np.ndarray, mean: Any, sd: Any, edges: np.ndarray, tails: np.ndarray
+    x: np.ndarray, most: float, null: np.ndarray, mean: Any, sd: Any, edges: Any, tails: Any
 ) -> dict[str, np.ndarray]:
-    """The table's columns for draws ``(chains, steps, walkers, scalars)``."""
-    columns: dict[str, np.ndarray] = {}
+    """The columns that compare draws with the grid, trusting no effective size above ``most``."""
 
-    def add(prefix: str, grid: Any, mcmc: Any, mcse: Any, z: Any) -> None:
-        columns.update(
-            zip((prefix + c for c in ("grid", "mcmc", "mcse", "z")), (grid, mcmc, mcse, z))
-        )
+    def compare(values: np.ndarray, expected: Any, variance: Any) -> tuple[Any, Any, Any]:
+        size, found = np.minimum(_effective_size(values), most), values.mean(DRAWN)
+        error = np.sqrt(np.maximum(values.var(DRAWN), variance) / size)
+        return found, error, np.where(found == expected, 0.0, (found - expected) / error)
 
-    everything = (0, 1, 2)
-    mcse = _error(x, np.where(np.isfinite(sd), sd**2, 0))
-    z = _ratio(x.mean(everything) - mean, mcse)
-    add("", mean, x.mean(everything), mcse, np.where(np.isfinite(sd), z, np.nan))
+    found, error, z = compare(x, mean, np.where(np.isfinite(sd), sd**2, 0))
+    rows = {"": (mean, found, error, np.where(np.isfinite(sd), z, np.nan))}
 
-    squares, expected = (((each - mean) / sd) ** 2 for each in (x, null))
-    spread = (expected - expected.mean(axis=0)) ** 2
+    squares, usual = (((each - mean) / sd) ** 2 for each in (x, null))
+    spread = (usual - usual.mean(axis=0)) ** 2
     steady = spread.sum(axis=0) ** 2 > LEAST_SHARED * (spread**2).sum(axis=0)
-    mcse, found = _error(squares, spread.mean(axis=0)), x.std(everything)
-    z = _ratio(squares.mean(everything) - 1, mcse)
-    add("sd_", sd, found, mcse * sd / 2, np.where(steady & (expected.mean(0) > 0.2), z, np.nan))
+    steady &= usual.mean(axis=0) > 0.2  # or else the variance comes from beyond all of the draws
+    _, error, z = compare(squares, 1, spread.mean(axis=0))
+    rows["sd_"] = sd, x.std(DRAWN), error * sd / 2, np.where(steady, z, np.nan)
 
-    for prefix, beyond, tail in (
-        ("lower_", x <= edges[0], tails[0]),
-        ("upper_", x > edges[1], tails[1]),
-    ):
-        share = np.where(np.isnan(tail), np.nan, beyond.mean(everything))
+    for prefix, beyond, tail in zip(("lower_", "upper_"), (x <= edges[0], x > edges[1]), tails):
         # The floor lets a value that the grid all but rules out turn up once.
-        mcse = _error(beyond.astype(float), tail * (1 - tail) + 1e-3)
-        add(prefix, tail, share, mcse, _ratio(share - tail, mcse))
-
-    # Clipping keeps the diagnostics meaningful for a scalar that has no variance.
-    clipped = x.clip(*np.quantile(x, [0.01, 0.99], axis=everything))
-    clipped = clipped - clipped[0, 0, 0]
-    varies = clipped.any(everything)
-    columns["r_hat"] = np.where(varies, split_gelman_rubin(clipped.mean(axis=2)), 1.0)
-    columns["ess"] = _effective_size(clipped)
-    return columns
+        found, error, z = compare(beyond * 1.0, tail, tail * (1 - tail) + 1e-3)
+        rows[prefix] = tail, np.where(np.isnan(tail), np.nan, found), error, z
+    return {prefix + c: column for prefix, row in rows.items() for c, column in zip(COLUMNS, row)}
 
 
 def _effective_size(x: np.ndarray) -> np.ndarray:
     """Walkers depend on each other, so their mean at each step is what forms a chain."""
     x = x - x[0, 0, 0]
     series, count = x.mean(axis=2), np.prod(x.shape[:3])
-    size = effective_sample_size(series) * x.var((0, 1, 2)) / series.var((0, 1))
+    size = effective_sample_size(series) * x.var(DRAWN) / series.var((0, 1))
     return np.where(size > 0, np.minimum(size, count), count)
-
-
-def _error(x: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.maximum(x.var((0, 1, 2)), variance) / _effective_size(x))
-
-
-def _ratio(gap: np.ndarray, error: np.ndarray) -> np.ndarray:
-    return np.where(gap == 0, 0.0, gap / error)

@@ -1,8 +1,8 @@
-"""Expected Fisher information: the covariance of the score, over the outcomes that each row could have.
+"""Expected Fisher information: the covariance of the score, over each row's possible outcomes.
 
 Scores are JAX's derivatives of NumPyro's ``log_prob``. A count is summed over, and a continuous
-outcome is integrated by a double exponential rule on each side of its centre. A rule is accepted once
-its probabilities sum to 1 and its result has settled.
+outcome is integrated by a double exponential rule on each side of its centre. A rule is accepted
+once its probabilities sum to 1 and its result has settled.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -71,7 +71,7 @@ def expected_information(target: Target, at: dict[str, np.ndarray], row: int) ->
             f"{names} include integers, a simplex or a matrix. Write the model without them."
         )
     target.check_unchanged()
-    matrix = sum(
+    matrix: Any = sum(
         _Rows(target, term, at).information() for term in target.plan.terms if term.likelihood
     )
     if not np.isfinite(matrix).all():
@@ -80,9 +80,9 @@ def expected_information(target: Target, at: dict[str, np.ndarray], row: int) ->
     unit, rest = matrix / scale / scale[:, None], np.arange(len(names)) != row
     lost = unit[row, rest] @ np.linalg.pinv(unit[rest][:, rest], SINGULAR) @ unit[rest, row]
     own = matrix[row, row]
-    bounds = 1 / own, 1 / (own * (1 - lost)) if 1 - lost > SINGULAR else np.inf
+    unknown = 1 / (own * (1 - lost)) if 1 - lost > SINGULAR else np.inf
     frame = pd.DataFrame(matrix, index=names, columns=names)
-    return Information(names[row], frame, float(own * lost), *map(float, bounds), at)
+    return Information(names[row], frame, float(own * lost), float(1 / own), float(unknown), at)
 
 
 class _Rows:
@@ -190,7 +190,7 @@ class _Rows:
 
 
 Rules = Iterator[tuple[float, Iterator[tuple[np.ndarray, np.ndarray]]]]
-"""Ever finer rules: the share of the last sum to keep, and new outcomes ``(rows, n)`` with sizes."""
+"""Ever finer rules: the share of the last sum to keep, and new outcomes with their sizes."""
 
 
 def _counts(low: Any, high: Any, middle: Any, width: Any, step: int) -> Rules:

@@ -36,7 +36,7 @@ LEVEL = 1e-7
 SCAN = np.sinh(np.linspace(-4, 4, 25))
 EVEN = np.linspace(0, 1, 5)[1:]
 ZOOMS, WIDENINGS, GENTLE = 40, 3, 0.1
-"""A bracket is narrowed until the curve falls by only GENTLE nats in it, and is a polynomial there."""
+"""A bracket narrows until the curve falls by only GENTLE nats in it, and is a polynomial there."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Curve:
     ----------
     name : str
     maximiser : float
-        Where it is highest. If it keeps rising to an end of the support, that end, even if infinite.
+        Where it is highest. If it keeps rising to an end of the support, that end, finite or not.
     log_maximum : float
         The log likelihood there, with every constant kept.
     """
@@ -58,7 +58,7 @@ class Curve:
     _heights: Heights = field(repr=False, compare=False)
 
     def log_ratio(self, value: ArrayLike) -> Any:
-        """The log likelihood less its maximum, at a number or an array; -inf outside the support."""
+        """The log likelihood less its maximum, at a number or an array. It can be -inf."""
         logs = _elementwise(quietly(self._heights), value, np.nan, np.nan)
         return np.minimum(logs - self.log_maximum, 0.0)
 
@@ -94,9 +94,9 @@ def profile(model: Model, data: Any, name: str) -> Curve:
 
 @quietly
 def integrated(model: Model, data: Any, name: str) -> Curve:
-    """The integrated likelihood: the others are integrated out with weight 1 in the model's units.
+    """The integrated likelihood: the others are integrated out with weight 1 in model units.
 
-    The arguments are those of `profile`. `ImproperPosteriorError` is raised if the integral diverges.
+    The arguments are those of `profile`. A diverging integral raises `ImproperPosteriorError`.
 
     Examples
     --------
@@ -105,7 +105,8 @@ def integrated(model: Model, data: Any, name: str) -> Curve:
     ...     mu = numpyro.sample("mu", jb.dist.Flat())
     ...     variance = numpyro.sample("variance", jb.dist.ScalePrior())
     ...     numpyro.sample("y", dist.Normal(mu, variance**0.5), obs=y)
-    >>> print(f"{jb.likelihood.integrated(normal, {'y': [1.0, 2.0, 6.0]}, 'variance').maximiser:.4f}")
+    >>> curve = jb.likelihood.integrated(normal, {"y": [1.0, 2.0, 6.0]}, "variance")
+    >>> print(f"{curve.maximiser:.4f}")
     7.0000
     """
     target, row = _without_prior(model, data, name)
@@ -262,7 +263,7 @@ def _maximised(batch: Target) -> np.ndarray:
     plain = smooth & best.smooth & (np.bincount(peaks.which) == 1)
     for problem in np.flatnonzero(~plain & (best.height > FLOOR)):
         own = peaks.take(peaks.which == problem)
-        logs[problem] = highest(member(density, problem), own.point, own.frame[0])[1]
+        logs[problem] = highest(member(density, int(problem)), own.point, own.frame[0])[1]
     return np.fmax(logs, best.height)
 
 
@@ -284,16 +285,18 @@ def _zoom(heights: Heights, x: np.ndarray, whole: bool) -> tuple[float, float]:
         y = heights(x)
         best = int(y.argmax())
         inner = 0 < best < len(x) - 1
-        summit, around = (x[best], float(y[best])), y[max(best - 1, 0) : best + 2]
+        summit, around = (float(x[best]), float(y[best])), y[max(best - 1, 0) : best + 2]
         widenings += not inner
         if y[best] < FLOOR or np.ptp(around) < LEVEL / 100 or widenings > WIDENINGS:
             break
         if inner and not whole and np.ptp(y) < GENTLE:
             fit = Chebyshev.fit(x, y, min(6, len(x) - 1))
-            tops = [r.real for r in fit.deriv().roots() if x[best - 1] < r.real < x[best + 1]]
+            tops: list[Any] = [
+                r.real for r in fit.deriv().roots() if x[best - 1] < r.real < x[best + 1]
+            ]
             if tops and np.abs(fit(x) - y).max() < 1e-4 * np.ptp(y):
                 top = max(tops, key=fit)
-                return top, float(heights(np.array([top]))[0])
+                return float(top), float(heights(np.array([top]))[0])
         low = x[best - 1] if best else x[0] - 3 * np.ptp(x)
         high = x[best + 1] if best < len(x) - 1 else x[-1] + 3 * np.ptp(x)
         if high - low <= (2 if whole else 1e-10 * abs(x[best])):

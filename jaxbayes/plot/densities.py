@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxbayes.analysis.band import observed
 from jaxbayes.analysis.cross_check import CrossCheck
 from jaxbayes.errors import JaxBayesError
+from jaxbayes.grid.laws import quietly
 from jaxbayes.plot import outline as shapes
 from jaxbayes.plot import panels
 from jaxbayes.posterior import Posterior
@@ -18,6 +19,8 @@ from jaxbayes.queries.marginal import Marginal
 from jaxbayes.queries.predict import Prediction
 
 BINS = 40
+DECADES = 1e4
+"""A positive quantity gets a log axis if its central 80% spans more than this ratio."""
 DRAWS = 4000
 """Behind the intervals of many rows, which are then good to a few pixels."""
 
@@ -68,7 +71,9 @@ def marginal(
         )
 
     def draw(item: tuple[str, Marginal], ax: Axes) -> None:
-        draw_marginal(ax, item[1], prob, label, color)
+        on_log = ax.get_xscale() == "log" and not item[1].discrete
+        decades = on_log or (not ax.has_data() and _spans_decades(item[1]))
+        (_draw_decades if decades else draw_marginal)(ax, item[1], prob, label, color)
         panels.label(ax, item[0], ax.get_ylabel())
         if label is not None:
             panels.legend(ax)
@@ -76,6 +81,30 @@ def marginal(
             panels.legend_on_top(ax)
 
     return panels.each_panel(found, ax, draw)
+
+
+def _spans_decades(law: Marginal) -> bool:
+    if law.discrete or law.ppf(0) < 0:
+        return False
+    low, high = law.interval(0.8)
+    return high > DECADES * low > 0
+
+
+@quietly
+def _draw_decades(ax: Axes, law: Marginal, prob: float | None, label: Any, color: Any) -> None:
+    """On a log axis, with the density of the logarithm, so that areas are still masses."""
+    x, height = law._law.outline()
+    height = np.where(x > 0, x * height * np.log(10), 0)
+    seen = np.flatnonzero(height > shapes.FAINT * height[np.isfinite(height)].max())
+    x, height = x[seen[0] : seen[-1] + 1], height[seen[0] : seen[-1] + 1]
+    color = ax.plot(x, height, color=color, label=label)[0].get_color()
+    if prob is not None:
+        low, high = law.interval(prob)
+        described = None if label else f"central {panels.percent(prob)}: {low:.3g} to {high:.3g}"
+        inside = (x >= low) & (x <= high)
+        ax.fill_between(x, height, where=inside, color=color, alpha=0.25, lw=0, label=described)
+    top = max(1.2 * np.nanmax(np.array(line.get_ydata(), float)) for line in ax.lines)
+    ax.set(xscale="log", ylim=(0, top), ylabel="density per decade")
 
 
 def draw_marginal(ax: Axes, law: Marginal, prob: float | None, label: Any, color: Any) -> Any:
@@ -149,7 +178,13 @@ def predictive(result: Any, *names: str, prob: float = 0.95, ax: Axes | None = N
         if name in laws:
             draw_marginal(ax, laws[name], prob, None, None)
             if name in seen:
-                rug = {"transform": ax.get_xaxis_transform(), "color": "black", "label": "observed"}
+                for line in (each for each in ax.collections if each.get_label() == "mode"):
+                    line.set_label("")  # the legend has room for two entries
+                rug: dict[str, Any] = {
+                    "transform": ax.get_xaxis_transform(),
+                    "color": "black",
+                    "label": "observed",
+                }
                 ax.plot(
                     seen[name].ravel(), np.full(seen[name].size, 0.03), "|", markersize=12, **rug
                 )

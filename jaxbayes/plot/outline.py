@@ -12,8 +12,10 @@ from jaxbayes.queries.marginal import Marginal
 
 POINTS = 400
 FAINT = 3e-3
-"""A density below this share of the typical one is left out of the range, however heavy its tail."""
+"""A density below this share of the typical one is out of range, however heavy its tail."""
 MOST_BARS = 120
+HUGE = 1e100
+"""Keeps slopes finite, at a pole and in a far tail."""
 MOST_GAPS, LADDER = 6, np.geomspace(3e-4, 0.5, 10)
 POLE = 4.0
 """A density is cut off at this many times the height that most of its mass lies under."""
@@ -49,7 +51,7 @@ def outline(marginal: Marginal) -> Outline:
     x, height = marginal._law.outline()
     if not marginal.discrete and len(x) > 1:
         # Points that rounding has run together, as beside a bound, have no trustworthy density.
-        sound = np.isfinite(height) & (np.gradient(x) > 1e-11 * np.abs(x)) & (np.abs(x) < 1e100)
+        sound = (np.gradient(x) > 1e-11 * np.abs(x) + 1 / HUGE) & (np.abs(x) + height < HUGE)
         x, height = _refined(marginal, x[sound], height[sound])
     if len(x) < 2:  # all of the mass is at one value
         x, height = np.array([marginal.median()]), np.ones(1)
@@ -97,7 +99,7 @@ def _closed(marginal: Marginal, x: np.ndarray, height: np.ndarray) -> tuple[np.n
 
 def trace(ax: Axes, shape: Outline, **style: Any) -> Any:
     """Draw a shape as a line, with a marker at each value if it has only a few."""
-    dots = {"marker": "o", "markersize": 4, "linewidth": 0.5} if shape.bars else {}
+    dots: dict[str, Any] = {"marker": "o", "markersize": 4, "linewidth": 0.5} if shape.bars else {}
     return ax.plot(shape.x, shape.height, **dots | style)[0]
 
 

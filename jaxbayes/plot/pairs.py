@@ -24,7 +24,8 @@ from jaxbayes.posterior import Posterior
 from jaxbayes.queries import checks
 
 PROBS = (0.5, 0.8, 0.95)
-DRAWS = 100_000
+DRAWS, MOST_VALUES = 100_000, 1_500_000
+"""A model with many groups gets fewer draws, since each draw is of all its parameters."""
 EXACT_CELLS, CELLS, SMOOTHING = 300, 70, 1.5
 STRONG = 0.8
 """A correlation from which the mesh is sheared. Below it, upright edges stay sharp."""
@@ -131,7 +132,8 @@ def _levels(probs: Any) -> list[float]:
 def _draws(post: Posterior, names: Sequence[str]) -> np.ndarray:
     for name in names:
         post[name]  # an unknown or observed name is refused here
-    points = post._grid.draw(DRAWS, np.random.default_rng(0))
+    count = int(np.clip(MOST_VALUES // len(post._target.axes), DRAWS // 25, DRAWS))
+    points = post._grid.draw(count, np.random.default_rng(0))
     return np.array([post._target.scalar(name)(points) for name in names])
 
 
@@ -167,15 +169,16 @@ def _draw_pair(
     cells = EXACT_CELLS if exact else CELLS
     across, up = (_edges(v, cells, reach, whole) for v, whole in zip((x, rest), discrete))
     mass = np.histogram2d(x, rest, [across, up])[0] / len(x)
-    mesh = np.meshgrid(*((e[1:] + e[:-1]) / 2 for e in (across, up)), indexing="ij")
-    mesh = [mesh[0], mesh[1] + slope * mesh[0]]
+    middles = np.meshgrid(*((e[1:] + e[:-1]) / 2 for e in (across, up)), indexing="ij")
+    mesh = middles[0], middles[1] + slope * middles[0]
     area = np.outer(np.diff(across), np.diff(up))
     if exact:
         points = np.array([mesh[names.index(name)] for name in post.names])
         logs = target.in_model_units().log_density(points)
         density = np.exp(logs - logs.max())
     else:
-        density = gaussian_filter(mass / area, [SMOOTHING * (not whole) for whole in discrete])
+        width = SMOOTHING * (DRAWS / len(x)) ** (1 / 6)
+        density = gaussian_filter(mass / area, [width * (not whole) for whole in discrete])
     order = np.argsort(-density, axis=None)
     last = np.searchsorted(np.cumsum(mass.flat[order])[:-1], probs)
     # A flat top has one contour for every mass, which is drawn once.
@@ -189,12 +192,10 @@ def _draw_pair(
         )
     else:
         ax.contourf(*mesh, density, [*heights, 2 * density.max()], colors=shades)
-    for values, set_limits, axis, whole in zip(
-        mesh, (ax.set_xlim, ax.set_ylim), (ax.xaxis, ax.yaxis), discrete
-    ):
+    for values, limits, axis, whole in zip(mesh, ("xlim", "ylim"), (ax.xaxis, ax.yaxis), discrete):
         low, high = values[density > heights[0]].min(), values[density > heights[0]].max()
         pad = max(0.15 * (high - low), 0.8 * whole) or 0.5
-        set_limits(low - pad, high + pad)
+        ax.set(**{limits: (low - pad, high + pad)})
         axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole))
     panels.label(ax, *names)
     return [Patch(facecolor=c, label=panels.percent(p)) for c, p in zip(shades, probs)][::-1]

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from jaxbayes.errors import JaxBayesError
+from jaxbayes.errors import AccuracyError, JaxBayesError
 from jaxbayes.grid.laws import quietly
 from jaxbayes.kernel import graph
 from jaxbayes.kernel.build import make
@@ -27,8 +27,8 @@ SHOWN = 0.05
 PRIOR = {"color": "0.45", "linestyle": "--"}
 LIKELIHOOD = {"color": "C1", "linestyle": "-.", "zorder": 3, "fillstyle": "none", "markersize": 7}
 MOST_LABELLED = 8
-ROUGHLY = 1e-2
-"""The tolerance of a fit that is made only to be drawn."""
+ROUGHLY, MOST_EVALUATIONS = 1e-2, 3_000_000
+"""The tolerance and the budget of a fit that is made only to be drawn."""
 
 Heights = Callable[[np.ndarray], np.ndarray]
 
@@ -124,17 +124,18 @@ def _draw_step(
     if since is None and name in target.plan.reading.latents and target.rows:
         flat = _outline(target._changed({}, ignored=target.plan.options.ignored | {name}), name)
     if flat is not None:
-        likelihood, window = flat.at, _hull(window, flat.window)
+        apart = not window[0] < flat.x[flat.height.argmax()] < window[1]
+        likelihood, window = flat.at, (_hull if apart else _towards)(window, flat.window)
     if target.names == (name,) and target.rows:
         likelihood = partial(_likelihood, target, since)
         if not after.discrete:
-            x = np.linspace(*_towards(window, (-np.inf, np.inf)), POINTS)
+            x = np.linspace(*_towards(after.window, (-np.inf, np.inf)), POINTS)
             window = _hull(window, _hull(np.r_[x[likelihood(x) > SHOWN], window]))
     if prior is not None and proper:
-        window = _towards(window, prior_window)
+        window = _hull(window, _towards(after.window, prior_window))
     x, window = _mesh(target, name, after, flat or after, window)
 
-    curves = {}
+    curves: dict[str, tuple[np.ndarray, Any]] = {}
     if prior is not None:
         height = prior(x)
         scale = 1 if proper else after.top / 8 / np.median(height[height > 0])
@@ -172,10 +173,17 @@ def _mesh(
 
 
 def _outline(source: Posterior | Target, name: str) -> Outline | None:
-    """The marginal under a changed target, if that has one."""
+    """The marginal under a changed target, if that has one that is cheap to find."""
+    spent = 0
+
+    def tick(evaluations: int) -> None:
+        nonlocal spent
+        if (spent := spent + evaluations) > MOST_EVALUATIONS:
+            raise AccuracyError("This marginal would take too long for a picture.")
+
     try:
         if isinstance(source, Target):
-            source = Posterior(solved(source.in_model_units(False), ROUGHLY))
+            source = Posterior(solved(source.in_model_units(False), ROUGHLY, None, tick))
         return shapes.outline(source[name])
     except JaxBayesError:
         return None

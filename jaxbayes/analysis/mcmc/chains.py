@@ -1,7 +1,7 @@
 """One chain of a NumPyro kernel, warm-up included, as a single compiled program.
 
-A chain moves in whitened coordinates. Everything that depends on the posterior is an argument, so one
-program serves every seed, start and data set. Only the executables are kept, with copies of the
+A chain moves in whitened coordinates. Everything that depends on the posterior is an argument, so
+one program serves every seed, start and data set. Only the executables are kept, with copies of the
 model's arrays: a trace that outlived the call would break the user's later float32 code.
 """
 

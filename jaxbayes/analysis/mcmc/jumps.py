@@ -44,7 +44,7 @@ def root(points: np.ndarray) -> np.ndarray:
     z = (points - points.mean(axis=0)) / sd
     ridge = 1e-14 if len(z) > 2 * z.shape[1] else 0.1
     stacked = np.vstack([z / np.sqrt(len(z)), np.sqrt(ridge) * np.eye(z.shape[1])])
-    return sd[:, None] * np.linalg.qr(stacked, mode="r").T
+    return sd[:, None] * np.transpose(np.linalg.qr(stacked, mode="r"))
 
 
 def clusters(points: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """A model's log density over NumPyro's unconstrained coordinates, from NumPyro's own parts.
 
-Three things are added to what NumPyro would sample. The density is zero outside every support, which
-``log_prob`` ignores. An integer is the rounding of a real coordinate. And a coordinate with a
+Three things are added to what NumPyro would sample. The density is zero outside every support,
+which ``log_prob`` ignores. An integer is the rounding of a real coordinate. And a coordinate with a
 location and a scale can be decentred by a share from 0 to 1, which opens the funnel of a hierarchy.
 """
 
@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
 from jaxbayes.analysis.replay import as_graph, replay, replay_at
 from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import TRUE, combine, make
+from jaxbayes.kernel.build import TRUE, combine, core, make
 from jaxbayes.kernel.convert import trace
 from jaxbayes.kernel.graph import FLOAT, Node, node
 from jaxbayes.kernel.lower import Emitter
@@ -80,6 +81,16 @@ class Potential:
         inputs = (value[..., 0, 0] for value in self.target.inputs.values())
         return [*inputs, self._support.scalars, *self._support.arrays]
 
+    def _map(self, name: str, fn: Any) -> Any:
+        """NumPyro's transform onto a site's support, which needs an infinite bound left out."""
+        support, latent = elementwise(fn.support), self.target.plan.reading.latents[name]
+        if isinstance(support, constraints.interval) and latent.free is None:
+            if core(latent.high).equals(np.inf):
+                support = constraints.greater_than(support.lower_bound)
+            elif core(latent.low).equals(-np.inf):
+                support = constraints.less_than(support.upper_bound)
+        return biject_to(support)
+
     def inverse(self) -> Function:
         """Maps the target's points to each coordinate, its location and its log scale."""
 
@@ -87,7 +98,7 @@ class Potential:
             sites, parts = replay_at(self.target, given), []
             for name, block in self.blocks.items():
                 fn, value = sites[name]["fn"], sites[name]["value"]
-                u = value.astype(float) if block.discrete else biject_to(fn.support).inv(value)
+                u = value.astype(float) if block.discrete else self._map(name, fn).inv(value)
                 trio = [jnp.broadcast_to(x, block.shape).ravel() for x in (u, *_loc_and_scale(fn))]
                 parts.append(jnp.stack(trio)[:, block.free])
             return jnp.concatenate(parts, axis=1)
@@ -95,7 +106,7 @@ class Potential:
         return self.target._function(self.target.plan.layout.at_point(as_graph(self.target, find)))
 
     def jaxpr(self) -> Any:
-        """Maps rows of coordinates, shares and centres, then `arguments`, to `_density`'s results."""
+        """Of `_density`, from rows of coordinates, shares and centres, and from `arguments`."""
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.arguments]
         with LOCK:
             return trace(self._density, [jax.ShapeDtypeStruct((3, self.size), FLOAT), *specs])
@@ -133,16 +144,17 @@ class Potential:
     ) -> tuple[Any, Any]:
         """A site's value and its log Jacobian. Inside a scan, only that of one step."""
         block = self.blocks[name]
-        free = np.isin(np.arange(int(np.prod(block.shape))), block.free)
+        free: Any = np.isin(np.arange(int(np.prod(block.shape))), block.free)
         own = rows[:, block.start : block.start + len(block.free)]
         own = own if free.all() else own[:, np.maximum(np.cumsum(free) - 1, 0)]
         z, share, centre = (row.reshape(block.shape)[step] for row in own)
+        log_jacobian: Any
         if block.discrete:
             value, log_jacobian = jnp.round(centre + z), 0.0
         else:
             loc, log_scale = _loc_and_scale(fn)
             u = centre + share * (loc - centre) + z * jnp.exp(share * log_scale)
-            transform = biject_to(elementwise(fn.support))
+            transform = self._map(name, fn)
             value = transform(u)
             log_jacobian = transform.log_abs_det_jacobian(u, value)
             if isinstance(unwrapped(fn), SCALED):

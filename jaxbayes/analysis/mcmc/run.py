@@ -1,8 +1,8 @@
 """Run chains that can find what a grid has missed.
 
 Draws from the grid set only the units in which the chains move. Scouts start far from those draws:
-all over the prior, in NumPyro's own default box, and many widths away. The chains proper start where
-the best scouts ended, and can jump between every region that a scout or the grid has seen.
+all over the prior, in NumPyro's own default box, and many widths away. The chains proper start
+where the best scouts ended, and can jump between every region that a scout or the grid has seen.
 """
 
 from collections.abc import Iterator
@@ -17,10 +17,13 @@ from jaxbayes.errors import JaxBayesError
 from jaxbayes.model.target import Target
 
 CHAINS, SCOUTS, SCOUT_STEPS = 4, 12, 60
+MANY_ROWS = 1000
+"""Past this, each chain gets only one scout, as steps are dear and rival modes are rare."""
 FEW = 16
 """Up to this many coordinates, jumps are accepted and an ensemble mixes."""
 MOST_DENSE = 200
 """Past this many coordinates, only their scales are whitened and not their correlations."""
+MOST_LOST = 0.005
 SHARES = np.linspace(0, 1, 5)
 TRIES = 16
 """Candidates for each scout's start, of which it takes the first that is possible."""
@@ -36,7 +39,7 @@ class Run(NamedTuple):
 def runs(
     target: Target, guesses: np.ndarray, draws: int, rng: np.random.Generator
 ) -> Iterator[Run]:
-    """A run of each kernel that suits the model, the best first. ``guesses`` are points ``(d, n)``."""
+    """A run of each kernel that suits the model, the best first, given points ``(d, n)``."""
     sampler = _Sampler(target, guesses, rng)
     if not sampler.few or not sampler.rough():
         try:
@@ -56,10 +59,12 @@ class _Sampler:
         self.few = self.potential.size <= FEW
         known = self.potential.inverse()(guesses)
         known = known[..., np.isfinite(known).all(axis=(0, 1))]
-        if known.shape[2] < guesses.shape[1] / 10:
+        # The cells of an explicit grid may straddle a bound, which is the grid's own fault.
+        lost = 1 - known.shape[2] / guesses.shape[1]
+        if lost > (0.9 if target.plan.options.model_units else MOST_LOST):
             raise JaxBayesError(
-                "NumPyro's transforms cannot represent this posterior: it lies within rounding of "
-                "a bound, or an interval has an infinite end. Write the model in other parameters."
+                f"NumPyro cannot sample this posterior: {lost:.0%} of it is within rounding of a "
+                "bound, where its transforms end. Write the model on a log or logit scale."
             )
         self.centre = known[0].mean(axis=1)
         self.share = _best_shares(known, self.centre)
@@ -136,7 +141,8 @@ class _Sampler:
         if self.few:
             unused = jumps.mixture([self.guesses], np.ones(1), size)
             still = Jumps(unused, np.zeros((*shape, d)), np.full(shape, np.inf))
-        starts = self._starts(SCOUTS if self.few else 2 * CHAINS)[:, None].repeat(walkers, axis=1)
+        dear = sum(term.log_prob.size for term in self.target.plan.terms) > MANY_ROWS
+        starts = self._starts(CHAINS if dear else SCOUTS)[:, None].repeat(walkers, axis=1)
         starts[:, 1:] += 0.3 * rng.standard_normal(starts[:, 1:].shape)
         paths = chains(starts, min(length, SCOUT_STEPS), [still] * len(starts))[0]
 
