@@ -7,6 +7,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from matplotlib.figure import Figure
 from numpyro import plate, sample
 from scipy import optimize, special, stats
 
@@ -115,6 +116,58 @@ def test_a_posterior_that_is_all_neck_has_no_staircase():
     truth = Gaussian(**TRIALS, spread=1e-4)
     post = jb.fit(centred, TRIALS | {"spread": 1e-4})
     check(post["theta[1]"], *truth.law(*truth.combination(np.eye(6)[1])))
+
+
+def test_a_shared_parameter_with_an_edge(truth):
+    def model(se, y):
+        mu, tau = sample("mu", dist.Normal(0, 3)), sample("tau", dist.HalfNormal(1))
+        numpyro.factor("floor", jnp.where(mu > 0.3, 0, -jnp.inf))
+        sample("y", dist.Normal(sample("theta", dist.Normal(mu, tau).expand([6])), se), obs=y)
+
+    # Given tau, the mean and an effect are bivariate normal, cut off at the floor.
+    t, w = np.polynomial.legendre.leggauss(400)
+    mu, rows = 0.3 + 3 * (t[:, None] + 1), slice(None, None, 8)
+    weights = (
+        truth.weights[rows]
+        * w[:, None]
+        * stats.norm.pdf(mu, truth.mu[rows], truth.variance[rows] ** 0.5)
+    )
+    pooling = truth.pooling[0, rows]
+    mean, variance = pooling * mu + (1 - pooling) * truth.y[0], pooling * truth.tau[rows] ** 2
+    cut = Truth(np.log(weights + 1e-300))
+    post = jb.fit(model, TRIALS)
+    assert post.log_evidence == pytest.approx(
+        truth.log_evidence + np.log(24 * weights.sum()), abs=AIM
+    )
+    check(
+        post["theta[0]"],
+        cut.moments(mean, variance),
+        cut.quantiles(lambda x: special.ndtr((x - mean) / variance**0.5), -9, 9),
+    )
+
+
+def test_a_moment_that_the_shared_tails_make_infinite():
+    def model(y):
+        spread = sample("spread", dist.HalfCauchy(1))
+        u = sample("u", dist.LogNormal(0, spread).expand([6]))
+        sample("y", dist.Poisson(u[:5]), obs=y)
+
+    post = jb.fit(model, {"y": np.array([1, 4, 2, 9, 3])})
+    assert post["u[5]"].mean() == post["u[5]"].std() == np.inf
+    assert post["u[5]"].median() == pytest.approx(1, abs=1e-3)
+    assert np.isfinite(post["u[4]"].std()) and post.error <= AIM
+
+
+def test_the_forest_shows_each_group_beside_its_own_estimate(post):
+    ax = jb.plot.forest(
+        post, "theta", raw=TRIALS["y"], labels=list("ab$def"), ax=Figure().subplots()
+    )
+    _, medians, raw = (line.get_xdata() for line in ax.lines)
+    assert medians[2] == post["theta[2]"].median()
+    assert list(raw) == list(TRIALS["y"])
+    assert [label.get_text() for label in ax.get_yticklabels()] == list("ab$def")
+    with pytest.raises(jb.JaxBayesError, match="raw needs 6 values"):
+        jb.plot.forest(post, "theta", raw=[1.0])
 
 
 def test_functions_of_two_groups(post, truth):

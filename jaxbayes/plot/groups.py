@@ -30,6 +30,8 @@ def forest(
 ) -> Axes:
     """Draw the median and equal-tailed interval of each element of a site.
 
+    A dashed line marks the average of the medians.
+
     Parameters
     ----------
     result : Posterior
@@ -75,7 +77,7 @@ def forest(
     size = 5.0 if few else max(1.0, 25 / len(names) ** 0.5)
 
     ax = panels.panel(ax)
-    ax.axvline(median.mean(), color="0.6", linestyle="--", linewidth=1, label="average group")
+    ax.axvline(median.mean(), color="0.6", linestyle="--", linewidth=1)
     ax.hlines(rows, low, high, color="C0", linewidth=size / 3, alpha=1 if few else 0.5)
     ax.plot(
         median, rows, "o", color="C0", markersize=size, label=f"median and {panels.percent(prob)}"
@@ -85,7 +87,7 @@ def forest(
     ax.set_yticks(rows if few else [], shown if few else [], parse_math=False)
     ax.set_ylim(len(names) - 0.4, -0.6)
     panels.label(ax, name, "" if few else f"{len(names):,} groups, in order")
-    panels.legend_on_top(ax)
+    panels.legend(ax, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, columnspacing=1)
     return ax
 
 

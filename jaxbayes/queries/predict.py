@@ -96,7 +96,7 @@ class Predictor:
         _, spread, share = site.guess(members)
         limit = NARROW * min(len(self.solved.target.axes), FEW)
         if isinstance(self.solved.grid, Grouped):  # lines are far cheaper to refine than a fit
-            limit = NARROW / 2
+            limit = 0
         return (share < limit) & (spread > SHORT_TABLE * site.discrete) & (self.solved.box is None)
 
     def _joint(self, name: str, member: int) -> Law | None:
@@ -262,7 +262,7 @@ class Prediction(Mapping[str, Marginal]):
 
     def sample(self, n: int, *, seed: int | np.random.Generator) -> dict[str, np.ndarray]:
         """Make ``n`` independent joint draws: a dict by site of arrays ``(n, *shape)``."""
-        return self._draw(checks.whole("n", n), checks.generator(seed))
+        return self._draw(checks.draws(n), checks.generator(seed))
 
     def _draw(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         points = self._predictor.solved.grid.draw(n, rng)

@@ -6,13 +6,16 @@ log weights are still smooth, so the lattice lines that suffer are interpolated 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from jaxbayes.grid.grouped.polynomials import log_interpolated
 from jaxbayes.grid.lattice import Lattice, place, stretch
+from jaxbayes.grid.lines import points_of
+from jaxbayes.grid.slices import panel_samples
+from jaxbayes.grid.tree import Tree
 
 LOWEST = 300.0
 """Nats below the highest node at which logs are levelled before they are interpolated."""
@@ -29,6 +32,9 @@ class Cloud:
     """Those that the points come from, if any, with logs on the same scale."""
     index: np.ndarray | None = None
     """The number of each point among the nodes of the lattices, laid end to end."""
+    tree: Tree | None = None
+    """Or the nested rule that they come from, and how many points it is to be spread over."""
+    spread_over: int = 0
 
     @property
     def weights(self) -> np.ndarray:
@@ -39,7 +45,8 @@ class Cloud:
         order = np.argsort(self.log_weights)
         keep = np.sort(order[np.cumsum(self.weights[order]) > loss])
         index = None if self.index is None else self.index[keep]
-        return Cloud(self.points[:, keep], self.log_weights[keep], self.lattices, index)
+        points, log_weights = self.points[:, keep], self.log_weights[keep]
+        return replace(self, points=points, log_weights=log_weights, index=index)
 
     @cached_property
     def _places(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -87,8 +94,10 @@ class Cloud:
 
     def refined(self, mean: np.ndarray, sd: np.ndarray, aim: float) -> "Cloud":
         """A cloud on which no lattice line leaves a staircase of more than the aim."""
-        if not self.lattices or self.staircase(mean, sd) < 3 * aim:
+        if self.staircase(mean, sd) < 3 * aim or not (self.lattices or self.tree):
             return self
+        if self.tree:
+            return _through_panels(self.tree, self.spread_over).heavy(aim / 300)
         moves, spread, parts = self.moves(mean), _spread(mean, sd, self.weights), []
         for lattice, (own, at), axis in zip(self.lattices, self._places, self.steepest(mean)):
             line, count = _line_numbers(lattice, at, axis)
@@ -159,6 +168,22 @@ def _shifted(
         points, logs = _between(lattice, axis, lines[i :: len(PHASES)], factor, phase)
         parts.append((points.reshape(len(points), -1), logs.ravel()))
     return parts
+
+
+def _through_panels(tree: Tree, count: int) -> Cloud:
+    """Points along each innermost panel in proportion to its mass, with Simpson's weights."""
+    *_, (_, lines, log_weights) = tree.levels()
+    mass, parts = np.exp(log_weights).sum(axis=1), []
+    cells = 2 ** np.ceil(np.log2(np.clip(mass * count / 2, 12, 4096))).astype(int)
+    for each in np.unique(cells):
+        rows = np.flatnonzero((cells == each) & (mass > 1e-12))
+        panels, logs = lines.panels.take(rows), lines.logs[rows]
+        terms = panel_samples(panels, logs - logs.max(axis=1, keepdims=True), each)
+        terms = terms * np.r_[1, np.tile([4, 2], each)[:-1], 1]
+        u = panels.at(np.linspace(1e-9, 1 - 1e-9, 2 * each + 1))[0]
+        points = points_of(tree.order, lines.outer[:, panels.line], u).reshape(len(tree.axes), -1)
+        parts.append((points, np.log(terms * (mass[rows] / terms.sum(axis=1))[:, None]).ravel()))
+    return _joined(parts)
 
 
 def _joined(parts: list[tuple[np.ndarray, np.ndarray]]) -> Cloud:

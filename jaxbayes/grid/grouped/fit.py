@@ -1,6 +1,7 @@
 """Solve a split: search the shared parameters, lay a rule on them, and gather the moments."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from jaxbayes.grid.grouped.collapsed import Collapsed
 from jaxbayes.grid.grouped.joint import Joint
 from jaxbayes.grid.grouped.lines import Integrals
 from jaxbayes.grid.grouped.tally import Rung, Scales, Tally, first_scales
+from jaxbayes.grid.lattice import Lattice
+from jaxbayes.grid.placed import Placed
 from jaxbayes.grid.rule import Grid
 from jaxbayes.grid.search import Found
 from jaxbayes.groups import Split
@@ -22,6 +25,8 @@ BUDGET = 2e10
 """Nanoseconds of estimated work for the lattices. It counts evaluations, so results repeat."""
 BUDGET_POINTS = 5e3
 """The budget covers at least this many shared points, so that accuracy does not fall with size."""
+SPREAD = 1 << 15
+"""The points that a nested rule is spread over, for an effect that is narrower than its gaps."""
 
 Rule = Callable[[Collapsed, Found], Grid]
 """The ordinary rule for a density with few parameters."""
@@ -72,12 +77,24 @@ def solve(
         return best
     if best and best.fine.error < grid.error:
         return best
+    return Solution(density, found, *_on_grid(density, scales, grid, aim), grid)
+
+
+def _on_grid(density: Collapsed, scales: Scales, grid: Grid, aim: float) -> tuple[Rung, Cloud]:
+    """The effects' moments on the nodes of an ordinary grid, and a cloud to check answers on."""
     points, log_weights = grid.nodes()
     keep = log_weights > np.log(aim * 1e-4 / len(log_weights))
     cloud = Cloud(points[:, keep], log_weights[keep] + grid.log_evidence)
     rung, known = _on_nodes(density, scales, cloud, grid.error), len(grid.mean)
     rung.mean[:known], rung.sd[:known] = grid.mean, grid.sd
-    return Solution(density, found, rung._replace(log_evidence=grid.log_evidence), rung.cloud, grid)
+    cloud, base = rung.cloud, grid.base if isinstance(grid, Placed) else None
+    if isinstance(base, Lattice):
+        lattices = (base._replace(logs=base.logs - grid.log_evidence),)
+        cloud = replace(cloud, lattices=lattices, index=np.flatnonzero(base.logs > FLOOR)[keep])
+    elif base and base.axes[base.order[-1]].kind != "integer":
+        cloud = replace(cloud, tree=base, spread_over=SPREAD)
+    coarse = replace(cloud, spread_over=SPREAD // 3)
+    return rung._replace(cloud=cloud, log_evidence=grid.log_evidence), coarse
 
 
 def affordable(density: Collapsed) -> bool:

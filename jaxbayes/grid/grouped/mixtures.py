@@ -138,7 +138,7 @@ class Mixture:
         mean, sd, strand = self.sketch(cloud) if len(self.groups) else (None, None, 0)
         error = 0.0
         if mean is not None and sd is not None:
-            error = 0.0 if cloud.lattices else float(cloud.staircase(mean, sd)) / 10
+            error = 0.0 if cloud.lattices or cloud.tree else float(cloud.staircase(mean, sd)) / 10
             cloud = cloud.refined(mean, sd, self.aim)
         batches = self.batches(cloud, fine, seed, strand)
         cells = Cells([along(np.zeros(len(batch[0]), int), *batch) for batch, _ in batches])
