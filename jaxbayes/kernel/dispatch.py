@@ -24,6 +24,7 @@ from jaxbayes.kernel.graph import Node, walk
 from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.program import Staged
 from jaxbayes.kernel.special import spread
+from jaxbayes.kernel.tables import padded
 
 _CALL_NS = 15_000
 """The overhead of one call of compiled code."""
@@ -118,25 +119,6 @@ def power_of_two(limit: float, least: int, most: int) -> int:
     return 1 << (int(min(max(limit, least), most)).bit_length() - 1)
 
 
-def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """Zeros that XLA on a CPU can use in place, so that padding is never even touched."""
-    size = math.prod(shape)
-    room = np.zeros(size + 8)
-    start = -room.ctypes.data % 64 // 8
-    return room[start : start + size].reshape(shape)
-
-
-def _padded(staged: Staged) -> list[np.ndarray]:
-    """The arrays of a kernel, with each table padded to its capacity by rows of weight zero."""
-    arrays = []
-    for array, rows in zip(staged.arrays, staged.capacities):
-        if rows:
-            table, array = array, _aligned_zeros((len(array), rows, *array.shape[2:]))
-            array[:, : table.shape[1]] = table
-        arrays.append(array)
-    return arrays
-
-
 class Runner:
     """Evaluates a staged kernel on JAX's default device, or on the given ones."""
 
@@ -170,7 +152,8 @@ class Runner:
 
     @cached_property
     def _data(self) -> list[np.ndarray]:
-        return _padded(self.staged)
+        arrays = zip(self.staged.arrays, self.staged.capacities)
+        return [padded(array, rows) if rows else array for array, rows in arrays]
 
     def _arrays(self, mesh: Mesh | None) -> list[Any]:
         """The arrays that all problems share, which move once and stay, and None for the rest."""
@@ -237,8 +220,8 @@ class Runner:
             yield from self._sharded(tile, job, items, self._mesh)
         else:
             self._arrays(None)  # moved here, as threads would each move a copy
-            submit = partial(_pool(os.getpid()).submit, result)
-            yield from (future.result() for future in _ahead(map(submit, items), 4 * CORES))
+            futures = (_pool(os.getpid()).submit(result, item) for item in items)
+            yield from (future.result() for future in _ahead(futures, 4 * CORES))
 
     def _sharded(
         self, tile: Tile, job: Callable[[int], Job], items: Sequence[int], mesh: Mesh

@@ -1,6 +1,6 @@
 """Run a graph with NumPy. This compiles nothing, except for foreign primitives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,13 +27,16 @@ def operation(x: Node) -> Callable[..., Any]:
 class Evaluator:
     """The steps that compute some outputs, laid out once and run many times."""
 
-    def __init__(self, outputs: Sequence[Node]) -> None:
-        order = walk(outputs)
+    def __init__(self, outputs: Sequence[Node], given: Container[Node] = ()) -> None:
+        """The nodes in `given` are not computed, but looked up among the inputs."""
+        order = walk(outputs, given.__contains__)
         slot = {x: i for i, x in enumerate(order)}
         last_use = {arg: x for x in order for arg in x.args} | dict.fromkeys(outputs)
         self.widest = max((x.size for x in order), default=1)
         self._start = [x.value[..., None, None] if x.op == "const" else None for x in order]
-        self._leaves = [(slot[x], x) for x in order if not x.args and x.op != "const"]
+        self._leaves = [
+            (slot[x], x) for x in order if (x in given or not x.args) and x.op != "const"
+        ]
         self._outputs = [slot[x] for x in outputs]
         self._steps = [
             (
@@ -43,7 +46,7 @@ class Evaluator:
                 [slot[arg] for arg in x.args if last_use[arg] is x and arg.size > 64],
             )
             for x in order
-            if x.args
+            if x.args and x not in given
         ]
 
     def __call__(self, inputs: Mapping[Node, np.ndarray], points: Any = None) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import BOOL, FLOAT, Node, copy, node, walk
 from jaxbayes.kernel.ops import ELEMENTWISE
 from jaxbayes.kernel.rows import is_embedded
+from jaxbayes.kernel.tables import capacity
 
 KNOBS = 4
 """The first scalars of every kernel are set at run time, with no new data stage."""
@@ -24,15 +25,6 @@ _MOVE_COST = 0.5
 
 def knob(position: int) -> Node:
     return node("knob", (), (position,))
-
-
-def capacity(rows: int) -> int:
-    """The rows that a table has room for. Nearby lengths share one, and so one compiled kernel."""
-    bits = max(5, (rows - 1).bit_length())
-    if bits <= 17:
-        return 1 << (bits | 1)
-    step = 1 << (bits - 3)  # a large table wastes at most a quarter of its room
-    return -(-rows // step) * step
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,16 +151,26 @@ class Program:
             else:
                 places[x] = node("array", (), (i,), x.shape, x.dtype)
         self.kernel = _kernel(copy([output], places)[0])
-        self._stage = Evaluator([*self._scalars, *self._arrays, *extras])
+        self._outputs = [*self._scalars, *self._arrays, *extras]
+        self._stages: dict[frozenset[Node], Evaluator] = {}
         self._capacities = tuple(
             capacity(x.shape[1]) if x.op == "distinct" else 0 for x in self._arrays
         )
+
+    def results(self, staged: Staged) -> dict[Node, np.ndarray]:
+        """What a data stage computed. Among the inputs of another, it is not computed again."""
+        scalars = zip(self._scalars, staged.scalars[KNOBS:])
+        found = {x: value != 0 if x.dtype == BOOL else value for x, value in scalars}
+        return found | dict(zip(self._arrays, staged.arrays))
 
     def stage(
         self, inputs: Mapping[Node, np.ndarray], count: int
     ) -> tuple[Staged, list[np.ndarray]]:
         """Run the data stage for `count` problems, and return the extras too."""
-        values = self._stage(inputs)
+        given = frozenset(x for x in inputs if x.args)
+        if given not in self._stages:
+            self._stages[given] = Evaluator(self._outputs, given)
+        values = self._stages[given](inputs)
         first, last = len(self._scalars), len(self._scalars) + len(self._arrays)
         arrays = tuple(values[first:last])
         scalars = np.zeros((KNOBS + first + len(self._tables), count, 1))

@@ -5,7 +5,7 @@ at once. A row of weight zero is ignored, whatever it holds.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +13,38 @@ _SAMPLE = 20_000
 """A longer table is sorted only if this many of its rows show enough repeats to repay it."""
 _QR_ROWS = 2048
 """Rows are factored in blocks that stay in the cache, which also keeps rounding from growing."""
+_PIECE = 1 << 15
+"""Rows that are copied at a time to be factored, which bounds memory."""
+_SLACK = 8
+"""Spare numbers in a buffer, within which it can be aligned."""
+
+
+def capacity(rows: int) -> int:
+    """The rows that a table has room for. Nearby lengths share one, and so one compiled kernel."""
+    bits = max(5, (rows - 1).bit_length())
+    if bits <= 17:
+        return 1 << (bits | 1)
+    step = 1 << (bits - 3)  # a large table wastes at most a quarter of its room
+    return -(-rows // step) * step
+
+
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """Zeros that XLA on a CPU can use in place, so that padding is never even touched."""
+    size = math.prod(shape)
+    room = np.zeros(size + _SLACK)
+    start = -room.ctypes.data % 64 // 8
+    return room[start : start + size].reshape(shape)
+
+
+def padded(table: np.ndarray, rows: int) -> np.ndarray:
+    """A table with rows of weight zero added. One that was made with that room is not copied."""
+    shape = (len(table), rows, *table.shape[2:])
+    roomy = table.base is not None and table.base.shape == (math.prod(shape) + _SLACK,)
+    if roomy and table.strides[:2] == (8 * rows, 8):
+        return np.lib.stride_tricks.as_strided(table, shape)
+    whole = _aligned_zeros(shape)
+    whole[:, : table.shape[1]] = table
+    return whole
 
 
 def _gather(shape: tuple[int, ...], columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -36,11 +68,14 @@ def _held_rows(
         held |= weight != 0
     held = held.transpose(order)
     counts = held.reshape(len(held), -1).sum(axis=1)
-    table = np.empty((len(columns), counts.sum()))
+    rows = int(counts.sum())
+    room = capacity(held.size) if len(held) == 1 and 4 * rows > held.size > _SAMPLE else rows
+    table = _aligned_zeros((len(columns), room))[:, :rows]
     for row, column in zip(table, columns):
-        row[:] = (column if column.shape == full else np.broadcast_to(column, full)).transpose(
+        column = (column if column.shape == full else np.broadcast_to(column, full)).transpose(
             order
-        )[held]
+        )
+        row[:] = column.reshape(-1) if rows == held.size else column[held]
     return table, counts
 
 
@@ -88,23 +123,36 @@ def factor(shape: tuple[int, ...], *columns: np.ndarray) -> np.ndarray:
     the row (0, m). The sum is the squared length of R (c0 + c . m, c). Centring on the mean m keeps
     the digits of data such as calendar years.
     """
-    table = _gather(shape, columns)
-    size, problems, rows = table.shape
-    weights = table[0]
-    table[1:, weights == 0] = 0
-    means = (table * weights).sum(axis=2) / np.maximum(weights.sum(axis=1), 1e-300)
-    means[0] = 0
-    table[1:] -= means[1:, :, None]
-    np.sqrt(weights, out=weights)
-    table[1:] *= weights
-    matrix = table.transpose(1, 2, 0)
-    whole = rows - rows % _QR_ROWS
-    if whole:
-        blocks = _triangle(matrix[:, :whole].reshape(problems, -1, _QR_ROWS, size))
-        matrix = np.concatenate([blocks.reshape(problems, -1, size), matrix[:, whole:]], axis=1)
+    shape = shape or (1,)
+    size, problems = len(columns), max(column.shape[-2] for column in columns)
+    step = max(1, _PIECE // max(1, math.prod(shape[1:])))
+
+    def pieces() -> Iterator[np.ndarray]:
+        for start in range(0, shape[0], step):
+            cut = (x.ndim == len(shape) + 2 and len(x) > 1 for x in columns)
+            parts = [x[start : start + step] if long else x for x, long in zip(columns, cut)]
+            table = _gather((min(step, shape[0] - start), *shape[1:]), parts)
+            if not table[0].all():
+                table[1:, table[0] == 0] = 0
+            yield table
+
+    means, total = np.zeros((size, problems)), np.zeros(problems)
+    for table in pieces():
+        means[1:] += np.einsum("kpr,pr->kp", table[1:], table[0])
+        total += table[0].sum(axis=1)
+    means /= np.maximum(total, 1e-300)
+    blocks = [np.zeros((problems, 0, size))]
+    for table in pieces():
+        table[1:] -= means[1:, :, None]
+        table[1:] *= np.sqrt(table[0], out=table[0])
+        matrix, rows = table.transpose(1, 2, 0), table.shape[2]
+        if whole := rows - rows % _QR_ROWS:
+            triangles = _triangle(matrix[:, :whole].reshape(problems, -1, _QR_ROWS, size))
+            blocks.append(triangles.reshape(problems, -1, size))
+        blocks.append(matrix[:, whole:].copy())
+    triangle = _triangle(np.concatenate(blocks, axis=1)).transpose(1, 2, 0)
     result = np.zeros((size + 1, size, problems, 1))
-    result[: min(size, rows), :, :, 0] = _triangle(matrix).transpose(1, 2, 0)
-    result[size, :, :, 0] = means
+    result[: len(triangle), :, :, 0], result[size, :, :, 0] = triangle, means
     return result
 
 

@@ -13,6 +13,8 @@ import numpy as np
 from jaxbayes.density import FLOOR, OUTSIDE, VIOLATIONS
 from jaxbayes.kernel import rows, shapes
 from jaxbayes.kernel.build import FALSE, ZERO, broadcast, combine, make, nonzero
+from jaxbayes.kernel.curvature import concave_if
+from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import FLOAT, Node, node, walk
 from jaxbayes.kernel.margins import clauses, violation
 from jaxbayes.kernel.program import Program, knob
@@ -121,6 +123,11 @@ class Plan:
         suspects += [x.args[1] for x in nodes if x.op == "take" and not x.args[1].varies]
         finite = (shapes.reduction("reduce_and", make("is_finite", x)) for x in suspects)
         return combine("or", (make("not", ok) for ok in finite), FALSE)
+
+    @cached_property
+    def concave(self) -> Evaluator:
+        """From the data, whether the log density is provably concave in the model's units."""
+        return Evaluator([concave_if([self.row_log_prob(term) for term in self.terms])])
 
     @cached_property
     def values(self) -> Program:

@@ -32,7 +32,7 @@ def row_weights(
 
 def thinning_weights(
     terms: Sequence[Term],
-    rows: Mapping[str, np.ndarray],
+    unmasked: Mapping[str, np.ndarray],
     outcomes: Sequence[np.ndarray],
     kept: float,
 ) -> dict[str, np.ndarray]:
@@ -42,18 +42,19 @@ def thinning_weights(
     """
     rng, weights = np.random.default_rng(0), {}
     for term, outcome in zip(terms, outcomes):
-        own = rows[term.name]
-        weights[term.name] = weight = np.zeros(term.log_prob.size)
-        values = outcome.ravel()[own] if outcome.size == weight.size else np.zeros(len(own))
-        classes = (
-            np.unique(values) if np.unique(values[:1000]).size <= _MAX_CLASSES else np.empty(0)
-        )
-        strata = [own[values == c] for c in classes] if 0 < len(classes) <= _MAX_CLASSES else [own]
-        for stratum in strata:
-            share = max(kept * len(stratum) / len(own), kept / (2 * len(strata)), _LEAST_ROWS)
+        own, rows = unmasked[term.name], np.count_nonzero(unmasked[term.name])
+        weights[term.name] = weight = np.zeros(own.size)
+        if not rows:
+            continue
+        values = outcome.ravel() if outcome.size == own.size else np.zeros(own.size, bool)
+        classes = np.unique(values[:1000][own[:1000]])
+        classes = np.unique(values[own]) if len(classes) <= _MAX_CLASSES else classes
+        strata = [own & (values == c) for c in classes] if len(classes) <= _MAX_CLASSES else [own]
+        for stratum in map(np.flatnonzero, strata):
+            share = max(kept * len(stratum) / rows, kept / (2 * len(strata)), _LEAST_ROWS)
             chosen = rng.choice(stratum, min(len(stratum), int(share)), replace=False)
             weight[chosen] = len(stratum) / max(len(chosen), 1)
-        if len(own):
-            ends = own[[values.argmin(), values.argmax()]]
-            weight[ends] = np.maximum(weight[ends], 1)
+        held = values[own]
+        ends = [(own & (values == end)).argmax() for end in (held.min(), held.max())]
+        weight[ends] = np.maximum(weight[ends], 1)
     return weights
