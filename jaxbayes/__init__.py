@@ -1,12 +1,9 @@
 """Posteriors of small NumPyro models on self-placing grids, with their error and evidence."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxbayes import dist
-from jaxbayes.analysis.average import average
-from jaxbayes.analysis.compare import compare
-from jaxbayes.analysis.cross_check import CrossCheck, cross_check
 from jaxbayes.errors import (
     AccuracyError,
     DataError,
@@ -20,7 +17,12 @@ from jaxbayes.fit import fit, fit_many, prior
 from jaxbayes.model.plain import density_model
 from jaxbayes.posterior import Posterior
 from jaxbayes.queries.marginal import Marginal
-from jaxbayes.queries.predict import Prediction
+
+if TYPE_CHECKING:
+    from jaxbayes.analysis.average import average
+    from jaxbayes.analysis.compare import compare
+    from jaxbayes.analysis.cross_check import CrossCheck, cross_check
+    from jaxbayes.queries.predict import Prediction
 
 __all__ = [
     "AccuracyError",
@@ -50,11 +52,21 @@ _SLOW_MODULES = {
     "plot": "jaxbayes.plot",
 }
 """Public modules that are imported when first used, as they need SciPy's stats or Matplotlib."""
+_LATER = {
+    "CrossCheck": "jaxbayes.analysis.cross_check",
+    "Prediction": "jaxbayes.queries.predict",
+    "average": "jaxbayes.analysis.average",
+    "compare": "jaxbayes.analysis.compare",
+    "cross_check": "jaxbayes.analysis.cross_check",
+}
+"""The modules of public names that a fit does not need, which also wait until they are used."""
 
 
 def __getattr__(name: str) -> Any:
     if name in _SLOW_MODULES:
         return import_module(_SLOW_MODULES[name])
+    if name in _LATER:
+        return getattr(import_module(_LATER[name]), name)
     raise AttributeError(f"module 'jaxbayes' has no attribute {name!r}")
 
 

@@ -1,25 +1,27 @@
-"""What a user holds: a target and its grid, with each question passed on to its own module."""
+"""What a user holds: a target and its grid, with each question passed on to its own module.
+
+The larger of those are imported when first asked, which keeps them out of the time to a first fit.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxbayes.analysis.loo import LeaveOneOut, loo
-from jaxbayes.analysis.next_test import next_test
-from jaxbayes.analysis.sensitivity import sensitivity
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.grid.grouped.grid import Grouped
+from jaxbayes.grid.grouped import is_grouped
 from jaxbayes.grid.rule import Grid
 from jaxbayes.model.target import Target
-from jaxbayes.queries import checks, derived, groups, summary, text
+from jaxbayes.queries import checks, derived, summary, text
 from jaxbayes.queries.marginal import Marginal
 from jaxbayes.queries.mode import joint_mode
-from jaxbayes.queries.predict import Prediction, predict
 from jaxbayes.queries.solved import Solved
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from jaxbayes.analysis.loo import LeaveOneOut
+    from jaxbayes.queries.predict import Prediction
 
 MOST_PRINTED = 20
 """A printout shows this many scalars. ``summary`` has them all."""
@@ -104,7 +106,9 @@ class Posterior:
 
         With group effects, they cover the shared parameters.
         """
-        if isinstance(self._grid, Grouped):
+        if is_grouped(self._grid):
+            from jaxbayes.queries import groups
+
             return Nodes(*groups.shared_nodes(self._grid))
         points, log_weights = self._grid.nodes()
         return Nodes(self._parameters_at(points), log_weights.copy())
@@ -129,7 +133,7 @@ class Posterior:
     def summary(self, prob: float = 0.95) -> "pd.DataFrame":
         """A row for each scalar: the mean, sd, median and equal-tailed interval of ``prob``."""
         q = summary.levels(prob)
-        if isinstance(grid := self._grid, Grouped):
+        if is_grouped(grid := self._grid):
             rows = np.column_stack([grid.mean, grid.sd, grid.scalar_quantiles(q)])
         else:
             rows = summary.rows(map(self.__getitem__, self.names), q)
@@ -165,12 +169,14 @@ class Posterior:
         """The `Marginal` of a scalar function of the sites."""
         return derived.derive(self._solved, f)
 
-    def predict(self, data: Any = None) -> Prediction:
+    def predict(self, data: Any = None) -> "Prediction":
         """The outcomes and deterministic sites at new inputs, or by default at the fitted ones.
 
         Leave the outcome arguments out. Omitted scalars keep their fitted values, and a censored
         site predicts the uncensored value.
         """
+        from jaxbayes.queries.predict import predict
+
         return predict(self._solved, data)
 
     def sample(
@@ -202,11 +208,13 @@ class Posterior:
         """
         return Posterior(self._solved.again(self._target.extended(data)))
 
-    def loo(self) -> LeaveOneOut:
+    def loo(self) -> "LeaveOneOut":
         """Exact leave-one-out cross-validation: ``elpd``, ``se`` and ``pointwise``.
 
         A row without which the posterior is improper is ``nan``, and a warning names it.
         """
+        from jaxbayes.analysis.loo import loo
+
         return loo(self._solved)
 
     def sensitivity(self, *, power: float | None = None) -> "pd.DataFrame":
@@ -215,6 +223,8 @@ class Posterior:
         By default the columns are slopes against the log of the power, at 1. Given a ``power``,
         they are the moves that it makes. ``reading`` says in words whether prior and data conflict.
         """
+        from jaxbayes.analysis.sensitivity import sensitivity
+
         return sensitivity(self._solved, power)
 
     def next_test(
@@ -225,6 +235,8 @@ class Posterior:
         Each candidate is an input like that of `predict`, or a row of a DataFrame. The gain is
         about the parameters named in ``about``, and by default about them all.
         """
+        from jaxbayes.analysis.next_test import next_test
+
         return next_test(self._solved, candidates, about)
 
     def band(

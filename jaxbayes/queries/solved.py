@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbayes.boxed import solve_on_box
 from jaxbayes.errors import AccuracyError
-from jaxbayes.grid.grouped.grid import Grouped
+from jaxbayes.grid.grouped import is_grouped
 from jaxbayes.grid.rule import Estimate, Grid, Law
 from jaxbayes.model.target import Target
 from jaxbayes.solve import AIM, GROUPED_AIM, WORST_USABLE, Tick, solve
@@ -46,7 +46,7 @@ class Solved:
     @property
     def aim(self) -> float:
         """The error worth striving for in an answer, which cannot be better than its grid."""
-        least = GROUPED_AIM if isinstance(self.grid, Grouped) else AIM
+        least = GROUPED_AIM if is_grouped(self.grid) else AIM
         return self.tol or min(max(least, self.grid.error), WORST_USABLE / 10)
 
     def accept(self, error: float, what: str) -> None:
@@ -131,8 +131,6 @@ def solved(
     box: Mapping[str, Any] | None = None,
     tick: Tick | None = None,
 ) -> Solved:
-    if box is not None:
-        return Solved(*solve_on_box(target, box, tick), None, deepcopy(box))
     """Solve a target on a grid that places itself, or on the user's box."""
     if box is not None:
         return Solved(*solve_on_box(target, box, tick), None, deepcopy(dict(box)))
