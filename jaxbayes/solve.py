@@ -1,6 +1,6 @@
 """Target in, grid out: search for the mass, lay a rule on it, and accept the result or refuse."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -12,17 +12,15 @@ from jaxbayes.errors import (
     JaxBayesError,
     TooManyParametersError,
 )
-from jaxbayes.grid.grouped import fit as grouped
-from jaxbayes.grid.grouped.grid import Grouped
+from jaxbayes.grid.hints import with_hints
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.place import place
 from jaxbayes.grid.rule import Grid
 from jaxbayes.grid.search import Found, search
-from jaxbayes.grid.sobol.grid import place as scatter
 from jaxbayes.grid.tree import first_size
 from jaxbayes.grid.views import Counted
 from jaxbayes.groups import Split
-from jaxbayes.model.groups.split import singles, split
+from jaxbayes.model.centres import centres
 from jaxbayes.model.target import Target
 
 AIM, MANY_AIM = 1e-6, 1e-3
@@ -56,6 +54,8 @@ def solve_each(
     """The grid of each problem of a batch, or the reason why it has none."""
     if len(target.axes) <= FEW:
         return _coupled(target, tol, tick)
+    from jaxbayes.model.groups.split import singles, split
+
     results: list[Grid | JaxBayesError] = []
     for one in singles(target):
         try:
@@ -76,6 +76,9 @@ def solve_each(
 def _grouped(
     target: Target, parts: Split, tol: float | None, tick: Tick | None
 ) -> Grid | JaxBayesError:
+    from jaxbayes.grid.grouped import fit as grouped
+    from jaxbayes.grid.grouped.grid import Grouped
+
     aim, patience = tol or GROUPED_AIM, PATIENCE if tol else 1.0
     rule = partial(_shared_grid, aim / 2, patience)
     try:
@@ -88,8 +91,17 @@ def _grouped(
     return _accept(target, Grouped(solution, aim, rule, solution.density.evaluations), tol)
 
 
+def _rule(product: bool) -> Callable[..., Iterator[tuple[int, Grid | JaxBayesError]]]:
+    """Only the product rule is imported beforehand, so that a small fit starts sooner."""
+    if product:
+        return place
+    from jaxbayes.grid.sobol.grid import place as scatter
+
+    return scatter
+
+
 def _shared_grid(aim: float, patience: float, density: Density, found: Found) -> Grid:
-    rule = place if first_size(density.axes) <= SMALL_PRODUCT else scatter
+    rule = _rule(first_size(density.axes) <= SMALL_PRODUCT)
     ((_, grid),) = rule(Counted(density), found, np.zeros(1, int), aim, patience)
     if isinstance(grid, JaxBayesError):
         raise grid
@@ -98,21 +110,41 @@ def _shared_grid(aim: float, patience: float, density: Density, found: Found) ->
 
 def _coupled(target: Target, tol: float | None, tick: Tick | None) -> list[Grid | JaxBayesError]:
     density = Counted(target, tick)
-    found = search(density, np.arange(target.count))
+    found, few = search(density, np.arange(target.count)), len(target.axes) <= FEW
+    for problem, hints in enumerate(map(centres, _hinted(target))):
+        found = with_hints(density, found, problem, hints) if len(hints) else found
     best = found.peaks.take(np.searchsorted(found.peaks.which, np.arange(target.count)))
     results: dict[int, Grid | JaxBayesError] = {
         int(problem): ImpossibleDataError(target.explain(best.point[problem][:, None]))
         for problem in np.flatnonzero(best.height < FLOOR)
     }
     possible = np.flatnonzero(best.height >= FLOOR)
-    few = len(target.axes) <= FEW
     aim = tol or (AIM if few else MANY_AIM)
     # A product rule costs little more for each further digit, so a tight aim favours it.
     product = few or first_size(target.axes) <= SMALL_PRODUCT * min(MANY_AIM / aim, 50)
-    rule = place if product else scatter
+    rule = _rule(product)
     for problem, grid in rule(density, found, possible, aim, PATIENCE if tol else 1.0):
         results[problem] = _accept(target, grid, tol)
+        # Scattered points give fewer digits, but need not trace a shape that is too intricate.
+        if product and isinstance(results[problem], AccuracyError) and _may_scatter(target, tol):
+            ((_, rough),) = _rule(False)(density, found, np.array([problem]), tol or MANY_AIM, 1)
+            if not isinstance(rough := _accept(target, rough, tol), JaxBayesError):
+                results[problem] = rough
     return [results[problem] for problem in range(target.count)]
+
+
+def _hinted(target: Target) -> Iterable[Target]:
+    """The problems to read for mixtures. In a batch of small fits that would outweigh the fits."""
+    if len(target.axes) <= FEW:
+        return [target] if target.count == 1 and isinstance(target, Target) else []
+    from jaxbayes.model.groups.split import singles
+
+    return singles(target)
+
+
+def _may_scatter(target: Target, tol: float | None) -> bool:
+    continuous = sum(axis.kind != "integer" for axis in target.axes)
+    return continuous > 1 and (tol or MANY_AIM) >= MANY_AIM / 10
 
 
 def _accept(target: Target, grid: Grid | JaxBayesError, tol: float | None) -> Grid | JaxBayesError:

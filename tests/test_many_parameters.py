@@ -292,8 +292,8 @@ def test_the_sequence_is_scipys():
 
 
 def test_any_stretch_of_a_scramble_is_stratified():
-    u = points.sobol(points.shifts(0, 1, 12)[0], 3 * 512, 512)
-    assert (np.sort(np.floor(512 * u), axis=2) == np.arange(512)).all()
+    u = points.sobol(points.shifts(0, 1, 12)[0], 3 * 256, 256)
+    assert (np.sort(np.floor(256 * u), axis=2) == np.arange(256)).all()
 
 
 def test_a_warp_has_the_density_of_its_quantiles():

@@ -12,7 +12,7 @@ from jaxbayes.density import FLOOR, Density
 from jaxbayes.errors import AccuracyError
 from jaxbayes.grid import tails
 from jaxbayes.grid.sobol.explore import STEPS, scout, walk
-from jaxbayes.grid.sobol.mixture import Mixture
+from jaxbayes.grid.sobol.mixture import SWEEPS, Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.sample import Sample, effective, joined, log_sum, resample, thin
 from jaxbayes.grid.sobol.survey import Survey
@@ -88,6 +88,7 @@ def adapt(
             sample = _walked(tally, sample, walkers, step)
             budget -= STEPS * walkers * density.cost
         seen = _heaviest(tally, sample)
+        budget -= SWEEPS * len(sample[1]) * mixture.cost * (parts > 1)
         # More parts make every node dearer, so they wait until refitting alone has stopped paying.
         stalled = 1 / even - 1 > 0.5 * (1 / before - 1) and (size > FIRST_NODES or step > 2)
         split = stalled and needed * tally.nodes.cost > WORTH_SPLITTING

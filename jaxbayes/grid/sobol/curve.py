@@ -20,6 +20,8 @@ from jaxbayes.grid.sobol.tally import CONFIDENCE
 SCORES = np.linspace(-6, 6, 1201)
 """The normal scores at which the spline is held to the values."""
 CENTRAL = np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975])
+FIRST_KNOTS = np.array([-2.7, -1.96, -1.0, 0.0, 1.0, 1.96, 2.7])
+"""Normal scores. A knot at each of the usual quantiles keeps the smoothing from biasing it."""
 MOST_KNOTS = 250
 NOISE = 3.0
 """The standard errors by which the spline may stray."""
@@ -138,7 +140,7 @@ def _closest(x: np.ndarray, z: np.ndarray, slack: np.ndarray, knots: np.ndarray)
 
 
 def _fit(x: np.ndarray, z: np.ndarray, slack: np.ndarray) -> _Spline:
-    knots = np.unique(np.r_[0, np.searchsorted(z[:-1], [-2.5, -1.0, 1.0, 2.5]), len(x) - 1])
+    knots = np.unique(np.r_[0, np.searchsorted(z[:-1], FIRST_KNOTS), len(x) - 1])
     for _ in range(40):
         spline = _closest(x, z, slack, knots)
         miss = np.abs(spline(x)[0] - z) / slack

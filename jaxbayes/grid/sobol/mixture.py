@@ -24,6 +24,8 @@ DISOWNED = 5.0
 """How many times further than from its nearest part a point may be from another, and belong."""
 FIT_POINTS = 16000
 """The most points that one part is fitted to."""
+SWEEPS = 3
+"""Of EM, after a split."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Mixture:
         if splits:
             parts, member = _split(parts, member, points, weights, splits)
         overlap = 1 - np.exp(member.max(axis=0)) @ weights / weights.sum()
-        for sweep in range(3 if splits else 2 if overlap > 0.02 else 1):
+        for sweep in range(SWEEPS if splits else 2 if overlap > 0.02 else 1):
             if sweep:
                 member = _membership(parts, np.exp(member) @ weights, points)
             keep = np.exp(member) @ weights > NEGLIGIBLE_SHARE * weights.sum()

@@ -17,8 +17,10 @@ from jaxbayes.grid.sobol.sample import log_sum
 
 KEPT_COORDINATES = 2**24
 """128 MB of points."""
-SHORTEST = 8
+SHORTEST = 4
 """The points of each scramble that even the lightest part gets."""
+CALL, BATCH = 16 * STRIDE, 2 * STRIDE
+"""Points of each scramble. The density is faster on long calls, and NumPy within the cache."""
 DOUBTFUL = 5.0
 """Nats above its neighbours at which a weight is checked, in case rounding alone has raised it."""
 
@@ -66,7 +68,7 @@ class Nodes:
             while start < stop:
                 group.append((part, start, min(max(start, int(self.first[part])), STRIDE)))
                 start += group[-1][2]
-                if sum(piece[2] for piece in group) >= 2 * STRIDE:
+                if sum(piece[2] for piece in group) >= CALL:
                     yield group
                     group = []
         if group:
@@ -99,7 +101,9 @@ class Nodes:
                 for piece, own in zip(group, each):
                     self._logs.setdefault(piece, own)
             logs = np.concatenate([self._logs[piece] for piece in group], axis=1)
-            yield parts, points, logs
+            for start in range(0, len(parts), BATCH):
+                some = slice(start, start + BATCH)
+                yield parts[some], np.ascontiguousarray(points[..., some]), logs[:, some]
 
     def log_volumes(self, sizes: np.ndarray) -> np.ndarray:
         """What turns the log ratio of a node of each part into its log weight."""

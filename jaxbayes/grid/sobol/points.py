@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-SCRAMBLES = 8
+SCRAMBLES = 16
 """Fewer would give a vaguer error, and more would leave each copy too short to be even."""
 BITS = 32
-STRIDE = 512
+STRIDE = 256
 """The most points of each copy that are made at once, so that their arrays stay in the cache."""
 _JOE_KUO = {
     3: (1,),

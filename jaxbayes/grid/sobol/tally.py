@@ -15,10 +15,15 @@ from jaxbayes.grid.sobol.points import SCRAMBLES
 from jaxbayes.grid.sobol.sample import Sample, resample
 from jaxbayes.grid.tails import HUGE, LARGEST
 
-CONFIDENCE = 3.0
-"""Standard errors in a reported error."""
+CONFIDENCE = 4.0
+"""Standard errors in a reported error.
+
+With 15 degrees of freedom, one quantity in a thousand is further off. That leaves room for there
+being two dozen quantities, and for stopping when the scrambles happen to agree.
+"""
 TAIL = 2.5
 """The sds beyond which a node matters more to a second moment than to the mass."""
+QUANTILE_LEVERAGE = 4.0
 
 
 class Goal(NamedTuple):
@@ -93,11 +98,11 @@ class Tally:
         mass, first, second = np.split(sums / total, [1, 1 + k], axis=2)
         mean, square = (each.mean(axis=1).sum(axis=0) for each in (first, second))
         moves = [(first - mean * mass), mass * self.goal.evidence]
-        self._mean, self._scale = mean, square
+        self._mean, self._scale = np.where(wild[0] == 0, mean, 0), square
         if self.goal.second:
             sd = np.sqrt(np.maximum(square - mean * mean, 0))
             # Without an sd, the unit is about a quarter of the central 95%.
-            self._scale = np.where(wild[1] == 0, sd, np.maximum(2.0, np.abs(mean)))
+            self._scale = np.where(wild[1] == 0, sd, np.maximum(2.0, np.abs(self._mean)))
             of_sd = (second - square * mass - 2 * mean * moves[0]) / (2 * sd * sd)
             moves.append(np.where((wild[1] == 0) & (sd > 0), of_sd, 0))
         units = self._scale if self.goal.units is None else self.goal.units / self.unit
@@ -112,10 +117,12 @@ class Tally:
     def leverage(self, points: np.ndarray) -> np.ndarray:
         """How much more than its mass each of ``points`` (d, n) counts towards the errors."""
         z = np.nan_to_num((self.z(points) - self._mean[:, None]) / self._scale[:, None])
-        z = np.abs(z[self.wild[0] == 0]).clip(max=1e70)
+        z = np.abs(z).clip(max=1e70) / TAIL
         if not self.goal.second:
-            return np.hypot(1, z.max(axis=0, initial=0) / TAIL)
-        z = np.where(self.wild[1, self.wild[0] == 0, None] == 0, (z / TAIL) ** 2, z / TAIL)
+            return np.hypot(1, z[self.wild[0] == 0].max(axis=0, initial=0))
+        z = np.where(self.wild[1, :, None] == 0, z * z, z)
+        # Without a mean, a tail still matters to the outer quantiles.
+        z = np.where(self.wild[0, :, None] == 0, z, np.minimum(z, QUANTILE_LEVERAGE))
         return np.sqrt(1 + (z * z).sum(axis=0))
 
     def log_share(self, points: np.ndarray) -> np.ndarray:
