@@ -413,15 +413,11 @@ def test_four_shared_parameters_and_a_one_hot_design():
         numpyro.factor("y", dist.Normal(mean, scales[1]).log_prob(y).sum() - 1)
 
     t, fixed = np.linspace(-1.6, 1.2, 40), 4 * (1 + np.outer(x, x))
-    logs = [
-        [
-            stats.multivariate_normal(
-                cov=fixed + between * design @ design.T + within * np.eye(72)
-            ).logpdf(y)
-            for within in np.exp(2 * t)
-        ]
-        for between in np.exp(2 * t)
-    ]
+    logs = []
+    for between in np.exp(2 * t):
+        variances, vectors = np.linalg.eigh(fixed + between * design @ design.T)
+        scales = np.sqrt(variances + np.exp(2 * t)[:, None])
+        logs.append(stats.norm.logpdf(y @ vectors, 0, scales).sum(axis=1))
     prior = stats.norm.logpdf(t, 0, 0.5)
     truth = Truth(logs + prior + prior[:, None] - 1, t, t)
     post = jb.fit(model, {"design": design, "x": x, "y": y})

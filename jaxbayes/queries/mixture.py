@@ -11,8 +11,10 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import ndtri
 
+from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.rule import Estimate
+from jaxbayes.grid.tails import DIVERGENT_SHARE
 from jaxbayes.kernel.graph import Node
 from jaxbayes.model.elements import Elements, Inputs
 from jaxbayes.queries import quantiles
@@ -137,6 +139,10 @@ class Mixtures:
 
         found, errors = np.zeros((2, len(members), 2))
         found.flat[tame], errors.flat[tame] = self.solved.means(columns, len(tame), 1.0)
+        if isinstance(self.solved.grid, Grouped):  # it gives a sum without a limit a large error
+            endless = errors > DIVERGENT_SHARE * (1 + np.abs(found))
+            endless[:, 1] |= endless[:, 0]
+            found, errors = np.where(endless, found * np.inf, found), np.where(endless, 0, errors)
         first, sd = found[:, 0], np.sqrt(np.maximum(found[:, 1] - found[:, 0] ** 2, 0))
         sd = np.where(np.isinf(found[:, 1]), np.inf, sd) + np.abs(wild_sd)
         scale = np.where(np.isfinite(sd) & (sd > 1e-3), sd, 1 + np.abs(first))

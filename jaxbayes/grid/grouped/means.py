@@ -24,6 +24,8 @@ KEPT_ELEMENTS = 1 << 24
 FRINGE = 1e-3
 """What the lightest nodes, with this share of the aim, add to a mean counts as error: the tails
 beyond them may add as much again."""
+BAND = 100.0
+"""The fringe is compared with the nodes that are up to this much heavier."""
 REPLICATES = 4
 
 Terms = Iterator[tuple[np.ndarray, np.ndarray]]
@@ -108,11 +110,13 @@ class Means:
             if not np.isfinite(parts.sum()):
                 parts = np.where(np.abs(weights) > 1e-40, parts, 0)
             sizes, weights = np.abs(parts), np.broadcast_to(weights, parts.shape)
-            fringe = sizes * (weights < light * (10 if parts.shape[-1] == 1 else 1))
-            total = total + np.array(
-                [each.sum(axis=(1, 2)) for each in (parts, sizes, fringe, weights)]
-            )
-        return total[:3] / total[3]
+            limit = light * (10 if parts.shape[-1] == 1 else 1)
+            bands = sizes * (weights < limit), sizes * (weights < BAND * limit)
+            total = total + np.array([x.sum(axis=(1, 2)) for x in (parts, sizes, *bands, weights)])
+        mean, size, fringe, wider = total[:4] / total[4]
+        # Where the terms still grow towards the lightest nodes, nothing is known of their total.
+        rising = (fringe > wider - fringe) & (fringe > 10 * self.aim * size)
+        return np.array([mean, size, np.where(rising, size, fringe)])
 
     def _apart(self, function: Function, owners: np.ndarray, cloud: Cloud, fine: int) -> Terms:
         groups, place = np.unique(owners[owners >= 0], return_inverse=True)

@@ -74,6 +74,8 @@ class Tally:
         self.density, self.scales = density, scales
         self.sums, self.remote = np.zeros((2, 2, len(scales.centre)))
         self.error, self.total = 0.0, 0.0
+        kinds = [block.axis.kind for block in density.split.blocks]
+        self.bounded = np.repeat(kinds, np.diff(density.starts)) == "log"
 
     def add(
         self, points: np.ndarray, log_volumes: np.ndarray, weighted: bool = False
@@ -93,6 +95,9 @@ class Tally:
             second = first**2
             second[len(shared) :] += (lines.sd / unit[len(shared) :, None]) ** 2
             first[:, ~live] = second[:, ~live] = 0
+            # An effect with a bound has a mean, if only an infinite one. Its NaN is an overflow.
+            effects = first[len(shared) :]
+            effects[np.isnan(effects) & self.bounded[:, None]] = 0
             self.sums += first @ weights, second @ weights
             far = (heights < density.summit - REMOTE) | (
                 lines.noise.max(axis=0) > NOISY + 1e3 * lines.noise.min()

@@ -35,11 +35,13 @@ def _softplus(z: np.ndarray) -> np.ndarray:
     return np.maximum(z, 0.0) + np.log1p(np.exp(-np.abs(z)))
 
 
-_QUICKER: dict[str, Any] = {
-    "times": _times,
-    "softplus": _softplus,
-    "total": lambda rows: rows.sum(axis=0),
-}
+def _total(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A weighted sum over the first axis, in one pass unless a row of no weight spoils it."""
+    total = np.einsum("r...,r...->...", *np.broadcast_arrays(weights, rows))
+    return _times(weights, rows).sum(axis=0) if np.isnan(total).any() else total
+
+
+_QUICKER: dict[str, Any] = {"times": _times, "softplus": _softplus, "total": _total}
 
 
 class _Stages:
@@ -59,7 +61,7 @@ class _Stages:
 
 
 def _with_rows_inline(kernel: Node) -> Node:
-    """Replace each row sum by the "total" of its body, over the first axis of its table."""
+    """Replace each row sum by "total" nodes over the first axis of its table."""
     new: dict[Node, Node] = {}
     for x in walk([kernel]):
         args = tuple(new[arg] for arg in x.args)
@@ -71,10 +73,21 @@ def _with_rows_inline(kernel: Node) -> Node:
                 for y in walk(x.params)
                 if y.op in ("column", "slot")
             }
-            new[x] = node("total", tuple(copy(x.params, places)))
+            new[x] = _summed(copy(x.params, places)[0])
         else:
             new[x] = node(x.op, args, x.params, x.shape, x.dtype) if args else x
     return new[kernel]
+
+
+def _summed(body: Node) -> Node:
+    """A body adds up terms ``times(weight, mul(coefficient, atom))``. Both factors join first."""
+    if body.op == "add":
+        return node("add", tuple(map(_summed, body.args)))
+    weight, term = body.args
+    coefficient, atom = term.args
+    if OFFSET in walk([coefficient]):
+        return node("times", (node("total", (weight, atom)), coefficient))
+    return node("total", (node("times", (weight, coefficient)), atom))
 
 
 _stages = lru_cache(maxsize=64)(_Stages)
