@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.analysis.mcmc import jumps
-from jaxbayes.analysis.mcmc.chains import WARMUP, Chart, Jumps, Programs
+from jaxbayes.analysis.mcmc.chains import TILE, WARMUP, Chart, Jumps, Programs
 from jaxbayes.analysis.mcmc.potential import Potential
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.model.target import Target
@@ -24,6 +24,7 @@ FEW = 16
 MOST_DENSE = 200
 """Past this many coordinates, only their scales are whitened and not their correlations."""
 MOST_LOST = 0.005
+"""A larger share of the mass out of NumPyro's reach would show as a false disagreement."""
 SHARES = np.linspace(0, 1, 5)
 TRIES = 16
 """Candidates for each scout's start, of which it takes the first that is possible."""
@@ -59,13 +60,8 @@ class _Sampler:
         self.few = self.potential.size <= FEW
         known = self.potential.inverse()(guesses)
         known = known[..., np.isfinite(known).all(axis=(0, 1))]
-        # The cells of an explicit grid may straddle a bound, which is the grid's own fault.
-        lost = 1 - known.shape[2] / guesses.shape[1]
-        if lost > (0.9 if target.plan.options.model_units else MOST_LOST):
-            raise JaxBayesError(
-                f"NumPyro cannot sample this posterior: {lost:.0%} of it is within rounding of a "
-                "bound, where its transforms end. Write the model on a log or logit scale."
-            )
+        if not target.plan.options.model_units:  # a user's box may straddle a bound
+            _check_lost(1 - known.shape[2] / guesses.shape[1])
         self.centre = known[0].mean(axis=1)
         self.share = _best_shares(known, self.centre)
         z = self._decentred(known)
@@ -73,6 +69,18 @@ class _Sampler:
         self.chart = Chart(parts[0].mean(axis=0), self._frame(parts[0]), self.share, self.centre)
         self.guesses = self.chart.whiten(z)
         self.parts = [self.chart.whiten(part) for part in parts] if self.few else []
+        _check_lost(self._frozen())
+
+    def _frozen(self) -> float:
+        """The share of the guesses at which some value no longer follows its coordinate."""
+        some, latents = self.guesses[:TILE], self.target.plan.reading.latents
+        here, there = (self.programs.survey(self.chart, y)[1:] for y in (some, some + 0.1))
+        shares = [
+            (a == b).reshape(len(some), -1)[:, block.free].mean(axis=0).max()
+            for (name, block), a, b in zip(self.potential.blocks.items(), here, there)
+            if not block.discrete and latents[name].free is None
+        ]
+        return max(shares, default=0.0)
 
     def _decentred(self, known: np.ndarray) -> np.ndarray:
         """Rows of coordinates from the results of `Potential.inverse`, with integers dithered."""
@@ -167,6 +175,14 @@ class _Sampler:
         values = self.programs.survey(self.chart, paths.reshape(-1, d))[1:]
         sites = (each.reshape(*paths.shape[:3], *each.shape[1:]) for each in values)
         return Run(kernel, dict(zip(self.potential.blocks, sites)), divergences)
+
+
+def _check_lost(share: float) -> None:
+    if share > MOST_LOST:
+        raise JaxBayesError(
+            f"NumPyro cannot sample this posterior: {share:.0%} of it is within rounding of a "
+            "bound, where its transforms end. Write the model on a log or logit scale."
+        )
 
 
 def _decentre(known: np.ndarray, centre: np.ndarray, share: np.ndarray) -> np.ndarray:
