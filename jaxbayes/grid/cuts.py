@@ -144,6 +144,24 @@ def edge_brackets(u: np.ndarray, logs: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return rows, u[rows, gap + ~first], u[rows, gap + first]
 
 
+def jumps(u: np.ndarray, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The panels whose density jumps, the gap that holds the weightiest jump, and the slope beside.
+
+    Across a kink or a bend the slope moves one way. Across a jump it goes out and comes back.
+    """
+    width = np.diff(u, axis=1)
+    slope = np.diff(logs, axis=1) / width
+    before, after = slope[:, [2, *range(NODES - 2)]], slope[:, [*range(1, NODES - 1), -3]]
+    usual = np.clip(slope, np.minimum(before, after), np.maximum(before, after))
+    size = np.abs(slope - usual) * width
+    clear = (size > 2 * np.abs(after - before) * width + 1e-4) & (logs.min(axis=1) > FLOOR)[:, None]
+    height = np.exp(np.maximum(logs[:, 1:], logs[:, :-1]) - logs.max(axis=1, keepdims=True))
+    weight = np.where(clear & (height > 1e-4), np.minimum(size, 1) * height * width, 0)
+    rows = np.flatnonzero(weight.any(axis=1))
+    gap = weight[rows].argmax(axis=1)
+    return rows, gap, usual[rows, gap]
+
+
 def bisect(
     holds: Callable[[np.ndarray], np.ndarray], inside: np.ndarray, outside: np.ndarray
 ) -> np.ndarray:

@@ -20,6 +20,8 @@ MARKS = np.array([-8.5, -2.2, 2.2, 8.5])
 SLIGHT_MARKS = np.array([-5.5, 5.5, 5.5, 5.5])
 SLIGHT = 10.0
 """One panel serves a peak with this many nats less mass than the heaviest on any line so far."""
+BUMPY = 5
+"""With this many true peaks, the ground between them is not taken to be smooth."""
 ENUMERATED = 600
 """An integer axis with no more values than this is summed in full."""
 POLISHING_STEPS, REMEMBERED = 8, 128
@@ -66,7 +68,19 @@ class Guide:
         sds[line, rank] = np.clip(np.nan_to_num(sd), 1e-14 * np.abs(centre) + 1e-150, 1e148)
         marks = np.tile(MARKS, (*means.shape, 1))
         marks[line[slight], rank[slight]] = SLIGHT_MARKS
-        return _between_marks(axis, means, sds, marks, self.reach[:, level])
+        panels = _between_marks(axis, means, sds, marks, self.reach[:, level])
+        comb = self._comb(level)
+        return split(axis, panels, np.tile(comb, (len(panels.line), 1))) if len(comb) else panels
+
+    def _comb(self, level: int) -> np.ndarray:
+        """Further cuts where there are many peaks, since other lines will cross ridges as narrow."""
+        true, d = ~self.soft, len(self.order)
+        if true.sum() < BUMPY or self.axes[level].kind == "integer" or (d > 2 and level < d - 1):
+            return np.empty(0)
+        low, high = self.mean[:, level].min(), self.mean[:, level].max()
+        width = 25 * np.median(self.lower[true, level, level])
+        teeth = int(min(2 * (high - low) / width, 32 if d < 3 else 6))
+        return np.linspace(1.5 * low - 0.5 * high, 1.5 * high - 0.5 * low, teeth * (teeth > 2))
 
     def _guesses(self, outer: np.ndarray) -> Peaks:
         """For each line, the conditionals over the remaining axes of the peaks near it."""

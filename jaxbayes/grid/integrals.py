@@ -107,17 +107,35 @@ class Integrals:
     @quietly
     def restricted(self, margin: Function) -> Estimate:
         """The mass of an event, as the evidence of the posterior that is cut down to it."""
+        if (cut := self._cut_to(margin)) is None:
+            return Estimate(np.float64(0), np.float64(0))
+        tree = self._grow(*cut, trees.nothing)
+        mass = np.minimum(np.exp(tree.log_evidence - self.log_evidence), 1)
+        return Estimate(mass, mass * max(tree.error, self.error) if mass else mass)
+
+    def within(self, margin: Function, function: Function) -> Estimate:
+        """The means of k quantities that count as zero outside an event, or NaN at a pole."""
+        zeros = np.zeros(len(function(self.found.peaks.point.T)))
+        if (cut := self._cut_to(margin)) is None:
+            return Estimate(zeros, zeros)
+        if tails.poles(self.density, self.found.peaks, function)[0].any():
+            return Estimate(zeros + np.nan, zeros)
+        tree = self._grow(*cut, function, second=False)
+        if not (mass := np.exp(tree.log_evidence - self.log_evidence)):
+            return Estimate(zeros, zeros)
+        return Estimate(mass * tree.mean, mass * tree.scale * max(tree.error, self.error))
+
+    def _cut_to(self, margin: Function) -> tuple[Density, Found] | None:
+        """The posterior inside an event and its peaks, unless the event is impossible."""
         density, found = Restricted(self.density, margin), self.found
         points, log_weights = self._bulk
         if np.exp(log_weights[margin(points) > 0]).sum() < 10 * RARE:
             own = search(density, np.zeros(1, int))
             peaks = distinct(join([own.peaks, climb(density, *found.peaks[:3])]), 32)
             if peaks.height[0] < FLOOR:
-                return Estimate(np.float64(0), np.float64(0))
+                return None
             found = Found(peaks, own.reach)
-        tree = self._grow(density, found, trees.nothing)
-        mass = np.minimum(np.exp(tree.log_evidence - self.log_evidence), 1)
-        return Estimate(mass, mass * max(tree.error, self.error) if mass else mass)
+        return density, found
 
     @cached_property
     def _bulk(self) -> tuple[np.ndarray, np.ndarray]:

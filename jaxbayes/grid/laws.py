@@ -167,6 +167,9 @@ class AtomLaw(_Base):
         self.weights = np.bincount(index, weights[weights > 0]) / weights.sum()
         self.below = np.append(0, np.minimum(np.cumsum(self.weights), 1))
 
+    def moments(self) -> tuple[float, float]:
+        return (self.values[0], 0.0) if len(self.values) == 1 else super().moments()
+
     def density(self, x: np.ndarray) -> np.ndarray:
         index = np.searchsorted(self.values[:-1], x)
         return np.where(self.values[index] == x, self.weights[index], 0)

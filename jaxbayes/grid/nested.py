@@ -155,6 +155,7 @@ class Builder:
                 break
             removed, closed, panels = step
             try:
+                self._spend(2 * len(lines.top))  # each round also goes over the panels that stay
                 new = self._evaluate(lines.outer, panels, demand)
             except OutOfBudget:
                 if len(lines.outer):
@@ -270,6 +271,10 @@ class Builder:
             )
 
         known, breaks = cuts.at_breaks(panels, self.breaks[level])
+        if not lines.inner and axis.kind != "integer":
+            rows = np.setdiff1d(np.arange(len(u)), known)
+            found, at = self._jumps(outer[:, rows], u[rows], logs[rows])
+            where[rows[found]] = at[:, None]
         rows, inside, outside = cuts.edge_brackets(u, logs)
         # Where the density has died away before it ends, the edge is not what needs resolving.
         lively = np.take_along_axis(logs[rows], (u[rows] == inside[:, None]).argmax(1)[:, None], 1)
@@ -294,6 +299,24 @@ class Builder:
         idle = ~((where > panels.low[:, None]) & (where < panels.high[:, None])).any(axis=1)
         where[idle, 0] = u[idle, rule.NODES // 2]
         return rule.split(axis, panels._replace(centre=centre, scale=scale), where)
+
+    def _jumps(
+        self, outer: np.ndarray, u: np.ndarray, logs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The innermost panels whose density jumps, and exactly where."""
+        rows, gap, slope = cuts.jumps(u, logs)
+        if not len(rows):
+            return rows, slope
+        ends = gap[:, None] + [0, 1]
+        x, f, slope = u[rows[:, None], ends], logs[rows[:, None], ends], slope[:, None]
+        left, right = np.hsplit(f - slope * (x - x[:, :1]), 2)
+
+        def before(at: np.ndarray) -> np.ndarray:
+            level = self.density.log_density(points_of(self.order, outer[:, rows], at))
+            level = level - slope * (at - x[:, :1])
+            return np.abs(level - left) < np.abs(level - right)
+
+        return rows, cuts.bisect(before, x[:, 0], x[:, 1])
 
 
 def _ends(m: int) -> list[tuple[int, int, int]]:

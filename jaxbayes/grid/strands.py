@@ -15,6 +15,8 @@ from jaxbayes.grid.roots import roots
 
 Along = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """A function's values on strands (s,) at positions (s, n), measured in cells."""
+HALVINGS = 30
+"""Of a cell, to find where a function leaves a level."""
 
 
 class Strands:
@@ -111,6 +113,14 @@ class Crossings:
             width=1e-10,
             height=1e-10 * np.minimum(high - low, np.abs(target) + np.minimum(abs(low), abs(high))),
         )
+        # A clipped function stays on its lowest level for a while, and all of that is below.
+        if len(flat := np.flatnonzero(target == low)):
+            on, off = self.start[cell[flat]], self.end[cell[flat]]
+            for _ in range(HALVINGS):
+                middle = (on + off) / 2
+                below = self.along(strand[flat], middle[:, None])[:, 0] <= target[flat]
+                on, off = np.where(below, middle, on), np.where(below, off, middle)
+            position[flat] = on
         return cell, level, position
 
     def _parts(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
