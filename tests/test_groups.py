@@ -118,6 +118,18 @@ def test_a_posterior_that_is_all_neck_has_no_staircase():
     check(post["theta[1]"], *truth.law(*truth.combination(np.eye(6)[1])))
 
 
+@pytest.mark.parametrize("seed", [3, 8, 9, 20])
+def test_random_funnels_are_within_their_own_error(seed):
+    rng = np.random.default_rng(seed)
+    count = int(rng.choice([2, 3, 5, 12, 40]))
+    se = np.exp(rng.normal(rng.normal(-0.5, 1.2), 0.7, count))
+    spread = float(np.exp(rng.normal(0, 1.3)))
+    y = rng.normal(rng.normal(1, spread * rng.choice([0, 1]), count), se)
+    post, truth = jb.fit(centred, {"y": y, "se": se, "spread": spread}), Gaussian(y, se, spread)
+    assert post.error <= AIM
+    check(post["theta[1]"], *truth.law(*truth.combination(np.eye(count)[1])), tol=post.error)
+
+
 def test_a_shared_parameter_with_an_edge(truth):
     def model(se, y):
         mu, tau = sample("mu", dist.Normal(0, 3)), sample("tau", dist.HalfNormal(1))

@@ -22,6 +22,8 @@ LOWEST = 300.0
 FACTORS = 2 ** np.arange(10)
 PHASES = (0.5 + np.arange(7) * (5**0.5 - 1) / 2) % 1
 """Neighbouring lines are shifted against each other, so that their steps do not add up."""
+IN_STEP = 10.0
+"""Lines that are left as they are have no such shift, so about this many of them do add up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,16 +96,18 @@ class Cloud:
 
     def refined(self, mean: np.ndarray, sd: np.ndarray, aim: float) -> "Cloud":
         """A cloud on which no lattice line leaves a staircase of more than the aim."""
-        if self.staircase(mean, sd) < 3 * aim or not (self.lattices or self.tree):
+        if self.staircase(mean, sd) < aim / 2 or not (self.lattices or self.tree):
             return self
         if self.tree:
             return _through_panels(self.tree, self.spread_over).heavy(aim / 300)
         moves, spread, parts = self.moves(mean), _spread(mean, sd, self.weights), []
-        for lattice, (own, at), axis in zip(self.lattices, self._places, self.steepest(mean)):
+        for lattice, (own, at) in zip(self.lattices, self._places):
+            axis = int((_steps(moves[:, own], sd[own], spread) @ self.weights[own]).argmax())
             line, count = _line_numbers(lattice, at, axis)
             steps = _steps(moves[axis, own] / FACTORS[:, None], sd[own], spread) * self.weights[own]
             errors = np.array([np.bincount(line, each, count) for each in steps])
-            allowed = aim / max(1.0, np.sqrt(count) / 10)
+            errors[0] *= IN_STEP
+            allowed = aim / 2 / max(1.0, np.sqrt(count) / 10)
             factors = FACTORS[np.minimum((errors > allowed).sum(axis=0), len(FACTORS) - 1)]
             plain = own[factors[line] == 1]
             parts.append((self.points[:, plain], self.log_weights[plain]))

@@ -44,7 +44,8 @@ class Fitted:
 
     @property
     def error(self) -> float:
-        return self.solution.fine.error
+        """The laws of the effects are refined to a share of the aim, however good the sums are."""
+        return max(self.solution.fine.error, self.aim / 4)
 
     @property
     def cloud(self) -> Cloud:

@@ -216,7 +216,7 @@ class Grouped(Fitted):
             moved = np.abs(run.values - mean[run.line, None])
             np.add.at(size, run.line, np.vecdot(run.weights, moved))
         steps = cloud.staircase(mean.reshape(-1, count), 1.25 * size.reshape(-1, count))
-        return np.where(steps[:, None] < 3 * self.aim, found, np.nan)
+        return np.where(steps[:, None] < self.aim, found, np.nan)
 
 
 def _ends(values: np.ndarray, logs: np.ndarray) -> np.ndarray:

@@ -20,6 +20,8 @@ MOST_LINES = 1 << 16
 """Of one group, at the nodes of another. Beyond this the lighter ones are sampled."""
 SCATTERED, SCATTERED_ELEMENTS = 1 << 17, 1 << 24
 """The Sobol points for a function of many groups, and the most coordinates that they may have."""
+CUBIC_ERROR = 2e-5
+"""That of a line's own cells. It falls with the fourth power of their width."""
 LONGEST_SOBOL = 21_201
 SHARED_FACTOR = 3
 """Cells to a step of the shared lattice."""
@@ -49,16 +51,14 @@ class Mixture:
         """A scalar's rough mean and sd at each point, and the group that moves it most."""
         kinds = np.unique(self.kinds)
         back = np.searchsorted(kinds, self.kinds)
-        middle, width = conditionals.tops(self.joint.density, cloud.points, kinds)[:, back]
-        whole = self.joint._typical[4, self.groups, None] > 0
-        middle, width = np.where(whole, np.rint(middle), middle), np.where(whole, 0, width)
+        tops = conditionals.tops(self.joint.density, cloud.points, kinds)[:, back, :, None]
+        whole = self.joint._typical[4, self.groups, None, None] > 0
+        middle, width = np.where(whole, np.rint(tops[0]), tops[0]), tops[1] * ~whole
         count = len(self.groups)
-        signs = np.sign(np.random.default_rng(0).standard_normal((count, 2)))
-        ways = np.eye(count) if count <= 2 else signs
-        ways = np.hstack([np.zeros((count, 1)), ways, -ways])
-        values = self._at(
-            cloud.points[:, :, None], middle[:, :, None] + width[:, :, None] * ways[:, None]
-        )
+        signs: np.ndarray = np.sign(np.random.default_rng(0).standard_normal((count, 2)))
+        half = np.eye(count) if count <= 2 else signs
+        ways = np.hstack([np.zeros((count, 1)), half, -half])
+        values = self._at(cloud.points[:, :, None], middle + width * ways[:, None])
         moves = np.nan_to_num(np.abs(values[:, 1:] - values[:, :1]), posinf=0)
         moves = moves.reshape(len(values), 2, -1).mean(axis=1)
         best = int((cloud.weights @ moves).argmax()) if count <= 2 else 0
@@ -127,6 +127,7 @@ class Mixture:
     def cells(self, cloud: Cloud, seed: int, fine: int = 1) -> tuple[Cells, float]:
         """The law of a scalar, and the error that no finer cloud was there to remove."""
         cloud = cloud.heavy(self.aim / 1000)
+        fine = max(fine, min(int((CUBIC_ERROR / self.aim) ** 0.25) + 1, 8))
         if not len(self.groups) and cloud.lattices:
             (values, _, _), _ = next(self.batches(cloud, 1, seed))
             parts = []
