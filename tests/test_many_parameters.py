@@ -235,6 +235,33 @@ def test_switched_labels_share_the_evidence():
     assert len(fitted["mean[1]"].hdi(0.9)) == 3
 
 
+@pytest.mark.parametrize("written_as", ["distribution", "factor"])
+def test_a_narrow_component_inside_a_broad_one(written_as):
+    centres = np.array([np.zeros(5), [1.1, 0.0, -2.3, 0.6, 1.7]])
+    parts = dist.MultivariateNormal(centres, np.array([4.0, 1e-4])[:, None, None] * np.eye(5))
+
+    def model():
+        if written_as == "distribution":
+            numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(np.ones(2) / 2), parts))
+        else:
+            x = numpyro.sample("x", jb.dist.Flat(shape=(5,)))
+            logs = [dist.Normal(at, sd).log_prob(x).sum() for at, sd in zip(centres, [2.0, 0.01])]
+            numpyro.factor("mixture", jnp.logaddexp(*logs) - np.log(2))
+
+    fitted = jb.fit(model)
+    assert fitted.log_evidence == pytest.approx(0, abs=AIM)
+    assert fitted["x[2]"].mean() == pytest.approx(-1.15, abs=AIM * fitted["x[2]"].std())
+
+
+def test_a_faint_plateau_takes_away_a_mean():
+    def model():
+        rate = numpyro.sample("rate", dist.HalfCauchy(1.0))
+        numpyro.sample("rest", dist.MultivariateNormal(jnp.zeros(3), 0.5 + jnp.eye(3)))
+        numpyro.sample("y", dist.Normal(1 / (1 + rate), 0.12), obs=0.5)
+
+    assert jb.fit(model)["rate"].mean() == np.inf
+
+
 def test_switches_among_continuous_parameters():
     rng = np.random.default_rng(3)
     x = rng.normal(size=(25, 4))
