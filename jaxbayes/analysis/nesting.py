@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import ndtri
 
+from jaxbayes.grid.integrals import Integrals
 from jaxbayes.grid.lattice import STRETCH, stretch
 from jaxbayes.grid.peaks import even_points
 from jaxbayes.queries.solved import Solved
@@ -17,11 +18,12 @@ from jaxbayes.solve import FEW
 
 MOST_NODES = 2**20
 
+Rule = tuple[np.ndarray, np.ndarray, float]
+"""Points ``(d, a, b)`` whose outer axes vary only with a, their weights, and the mass lost."""
 
-def nested_rules(
-    solved: Solved, outer: np.ndarray | None
-) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
-    """Points ``(d, a, b)`` whose outer axes vary only with a, their weights, and the mass lost."""
+
+def nested_rules(solved: Solved, outer: np.ndarray | None) -> Iterator[Rule]:
+    """Finer and finer lattices in the posterior's own frame."""
     target, (some, weights) = solved.target, solved.sketch
     outer = np.ones(len(target.axes), bool) if outer is None else outer
     whole = np.array([axis.kind == "integer" for axis in target.axes])
@@ -48,15 +50,41 @@ def nested_rules(
         if log_a.size * log_b.size > MOST_NODES:
             return
         points = centre[:, None, None] + a[:, :, None] + b[:, None]
-        mass = np.exp(
-            target.log_density(points) + log_a[:, None] + log_b + scale - solved.grid.log_evidence
-        )
-        rows, columns = mass.sum(axis=1) > 1e-12, mass.sum(axis=0) > 1e-12
-        yield (
-            points[:, rows][:, :, columns],
-            mass[rows][:, columns] / mass.sum(),
-            abs(mass.sum() - 1),
-        )
+        yield _weighed(solved, points, log_a[:, None] + log_b + scale)
+
+
+def panel_rules(solved: Solved, outer: np.ndarray) -> Iterator[Rule]:
+    """Products of Gauss rules on each axis's own panels, which follow its peaks and its edges."""
+    grid, axes = solved.grid, solved.target.axes
+    if not isinstance(grid, Integrals) or len(axes) > FEW:
+        return
+
+    def along(axis: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        if axes[axis].kind == "integer":
+            values = np.unique(solved.nodes[0][axis])
+            return values, np.zeros(len(values))
+        _, lines, log_weights = next(grid.with_outermost(axis).levels())
+        panels = lines.panels.take(np.flatnonzero(np.exp(log_weights).sum(axis=1) > 1e-10))
+        x, weights = np.polynomial.legendre.leggauss(count)
+        values, slopes = panels.at((x + 1) / 2)
+        return values.ravel(), np.log(slopes * weights / 2).ravel()
+
+    order = np.argsort(~outer, kind="stable")
+    for count in (6, 9, 13, 19, 28, 42):
+        values, logs = zip(*(along(axis, count) for axis in order))
+        if math.prod(map(len, logs)) > MOST_NODES:
+            return
+        shape = math.prod(map(len, logs[: outer.sum()])), -1
+        points = np.array(np.meshgrid(*values, indexing="ij"))[np.argsort(order)]
+        volumes = np.sum(np.meshgrid(*logs, indexing="ij"), axis=0)
+        yield _weighed(solved, points.reshape(len(axes), *shape), volumes.reshape(shape))
+
+
+def _weighed(solved: Solved, points: np.ndarray, log_volumes: np.ndarray) -> Rule:
+    mass = np.exp(solved.target.log_density(points) + log_volumes - solved.grid.log_evidence)
+    rows, columns = mass.sum(axis=1) > 1e-12, mass.sum(axis=0) > 1e-12
+    total = mass.sum()
+    return points[:, rows][:, :, columns], mass[rows][:, columns] / total, abs(total - 1)
 
 
 def _offsets(k: int, level: int, scattered: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbayes.analysis.cells import Cells, cut, entropy, joined
-from jaxbayes.analysis.nesting import nested_rules
+from jaxbayes.analysis.nesting import Rule, nested_rules, panel_rules
 from jaxbayes.errors import AccuracyError, JaxBayesError
 from jaxbayes.grid.laws import quietly
 from jaxbayes.model.outcomes import forecasts
+from jaxbayes.queries import checks
 from jaxbayes.queries.derived import blocks
 from jaxbayes.queries.predict import Predictor
 from jaxbayes.queries.solved import Solved
@@ -45,9 +46,7 @@ def next_test(solved: Solved, candidates: Any, about: str | Iterable[str] | None
         raise JaxBayesError(
             'Give a sequence of one or more candidate inputs, such as [{"x": [1.0]}, {"x": [2.0]}].'
         )
-    outer = (
-        None if about is None else _axes_of(solved, [about] if isinstance(about, str) else about)
-    )
+    outer = None if about is None else _axes_of(solved, checks.names(about))
     result = np.empty((len(candidates), 2))
     for positions, forecast in forecasts(solved.target, candidates):
         result[positions] = _gains(Predictor(solved, forecast), outer)
@@ -130,7 +129,7 @@ def _gains(predictor: Predictor, outer: np.ndarray | None) -> np.ndarray:
         reach += 3 * (short[again].max() > solved.aim)
         step /= 1 + (coarse[again].max() > solved.aim)
         problems = problems[again]
-    if np.isinf(result).any():
+    if np.isinf(result[:, 0]).any():
         raise AccuracyError(
             f"A candidate has {len(elements)} outcomes, with over {MOST_CELLS:,} joint values. "
             "Rate fewer rows at a time, or observe their total, as with a Binomial."
@@ -152,12 +151,15 @@ def _sums(
     can_use_grid = outer is None and size <= FEW_CELLS
     if can_use_grid and (narrow.any() or len(solved.target.axes) > FEW):
         return _by_grid(predictor, name, cells, narrow)
-    found = _by_nesting(solved, cells, outer)
+    found = _by_nesting(solved, cells, outer, nested_rules(solved, outer))
     # Where a support moves, every cell brings an edge of its own, which is too much to trace.
     jagged = len(solved.target.axes) > 1 and any(each.site.moving for each in cells)
     short = (found[3] > np.maximum(_goal(solved), found[2])).any()
     if can_use_grid and short and not jagged:
         return _by_grid(predictor, name, cells, narrow)
+    if short and outer is not None:
+        other = _by_nesting(solved, cells, outer, panel_rules(solved, outer))
+        return min(found, other, key=lambda each: each[3].max())
     return found
 
 
@@ -209,7 +211,7 @@ def _by_grid(
 
 
 def _by_nesting(
-    solved: Solved, cells: list[Cells], outer: np.ndarray | None
+    solved: Solved, cells: list[Cells], outer: np.ndarray | None, rules: Iterable[Rule]
 ) -> tuple[np.ndarray, ...]:
     """On finer and finer nested rules, until two agree."""
     count, widths = len(cells[0].members), joined([each.widths for each in cells])
@@ -217,7 +219,9 @@ def _by_nesting(
     (gain, error), open_ = np.full((2, count), np.inf), np.arange(count)
     # Cells resolve the edges of a moving support poorly, and a closed form needs none.
     closed = outer is None and all(x.site.moving and "entropy" in x.site.aspects for x in cells)
-    for points, weights, missed in nested_rules(solved, outer):
+    for points, weights, missed in rules:
+        if not weights.size:  # narrow peaks fell between all the nodes
+            continue
         shares = weights.sum(axis=1)
         masses[:, open_], within[open_], blur[open_] = 0, 0, 0
         room = max(1, VALUES_AT_ONCE // (len(widths) * weights.shape[1]))

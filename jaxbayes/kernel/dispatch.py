@@ -32,8 +32,8 @@ _SMALL_NS, _LARGE_NS = 50_000, 2_000_000
 """The work in a small and in a large tile."""
 _REPAYS_NS = 10_000_000
 """A call that would take longer than this in small tiles gets large ones."""
-_THREAD_NS = 100_000
-"""Tiles with less work than this are not worth handing to another thread."""
+_THREAD_NS, _SHARED_NS = 100_000, 1_000_000
+"""A tile, or a whole call, with less work than this is not worth handing to other threads."""
 _TILE_ELEMENTS = 1 << 20
 """The most elements in any one array of a tile, which bounds memory."""
 _LINE = 16
@@ -195,7 +195,7 @@ class Runner:
         """Start one tile, or a stack of one for each device of a mesh. Compile it if need be."""
         send = np.asarray if mesh is None else partial(place, mesh=mesh, split=True)
         arguments, key = self._arguments(job, mesh, send), (tile, job[0].shape, job[-2].shape, mesh)
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.disable_jit(False):
             if key not in self._executables:
                 alone = jax.sharding.make_single_device_sharding(self.device)
                 specs = (
@@ -214,7 +214,9 @@ class Runner:
         def result(item: int) -> np.ndarray:
             return np.asarray(self._run(tile, job(item)))
 
-        if len(items) < 2 or self.workers == 1 or points * self._cost < _THREAD_NS * self._on_host:
+        work = points * self._cost
+        slight = self._on_host and (work < _THREAD_NS or work * len(items) < _SHARED_NS)
+        if slight or len(items) < 2 or self.workers == 1:
             yield from map(result, items)
         elif self._mesh is not None:
             yield from self._sharded(tile, job, items, self._mesh)

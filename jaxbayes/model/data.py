@@ -44,6 +44,8 @@ class Signature:
         """The clean arguments in the data, and the names of the entries that no argument takes."""
         if data is None:
             return {}, []
+        if _is_pandas(data, "Series") and any(key in self.defaults for key in data.index):
+            data = data.to_frame().T  # one row of a DataFrame
         if _is_pandas(data, "DataFrame"):
             if not data.columns.is_unique:
                 repeated = sorted(set(data.columns[data.columns.duplicated()]) & set(self.defaults))

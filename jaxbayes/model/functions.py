@@ -29,9 +29,13 @@ class Function:
     """Maps points ``(d, ...)`` to float64 values ``(*shape, ...)``."""
 
     _staged: Staged
-    shape: tuple[int, ...]
+    node: Node
     discrete: bool
     """Whether it takes only whole values."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.node.shape
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         points = np.asarray(points, float)
@@ -90,4 +94,6 @@ def user_node(
             f"and & | ~ for `and`, `or`, `not`. It raised {type(error).__name__}: "
             + "".join(str(error).splitlines()[:1])
         ) from error
+    if closed.out_avals[0].dtype.kind == "c":
+        raise JaxBayesError("The function is complex. Take its real part, modulus or angle.")
     return convert(closed, nodes)[0], closed.out_avals[0].dtype

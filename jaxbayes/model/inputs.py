@@ -16,6 +16,7 @@ from jaxbayes.kernel.ops import REDUCTIONS
 from jaxbayes.model.data import Signature, hint
 from jaxbayes.model.reading import flatten
 from jaxbayes.model.target import Target
+from jaxbayes.model.update import looks_ahead
 
 
 class Call(NamedTuple):
@@ -44,6 +45,7 @@ class Completer:
     """What is known of a fit's arguments, for any number of new inputs."""
 
     def __init__(self, target: Target) -> None:
+        self.target = target
         self.signature, self.fitted = Signature(target.model), target.source.data
         self.invented = frozenset(target.source.invented)
         self.terms = [term for term in target.plan.reading.terms if term.likelihood]
@@ -64,6 +66,16 @@ class Completer:
                     found |= _arguments([x]) if x.args[0].shape[:1] == rows else set()
         return found
 
+    def _pools(self, name: str) -> bool:
+        """A column that the model reads as plain numbers leaves no trail, so it is tested."""
+        found, column = self.target.plan.reading, self.fitted[name]
+        if _length(column) not in self.lengths - {0, 1} or (name,) in found.inputs:
+            return name in self.pooled
+        if (key := ("pools", name)) not in found.derived:
+            target = self.target
+            found.derived[key] = looks_ahead(target.source, target.plan, target.inputs, name)
+        return found.derived[key]
+
     def _given(self, data: Any) -> dict[str, Any]:
         new, unused = self.signature.arguments(data)
         if unused and not new:
@@ -76,7 +88,7 @@ class Completer:
                     raise DataError(
                         f"The input {name!r} is NaN in row {row}. Fill or drop that row."
                     )
-                if name in self.pooled and not np.array_equal(value, self.fitted[name]):
+                if not np.array_equal(value, self.fitted.get(name, value)) and self._pools(name):
                     raise DataError(
                         f"The model pools {name!r} over its rows, as by centring on its own mean, "
                         "so new rows would change what the parameters mean. Compute that value "

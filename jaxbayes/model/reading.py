@@ -153,6 +153,28 @@ def reading(model: Model, data: Mapping[str, Any], key: Hashable | None) -> Read
 
 
 def _first_that_works(model: Model, data: Mapping[str, Any], start: int) -> Reading:
+    """Whole or boolean data are read as floats where JAX takes nothing else, as for a sigmoid."""
+    try:
+        return _first_level_that_works(model, data, start)
+    except DataError as refusal:
+        cause = refusal.__cause__
+        if not (isinstance(cause, TypeError) and ("dtype" in str(cause) or "bool" in str(cause))):
+            raise
+        given = dict(flatten(data))
+        floats = {
+            path: value * 1.0
+            for path, value in given.items()
+            if isinstance(value, int | np.ndarray) and np.asarray(value).dtype.kind in "bi"
+        }
+        # An index or a mask has to stay as it is.
+        singles = ({path: value} for path, value in floats.items() if len(floats) > 1)
+        for some in (floats, *singles):
+            with contextlib.suppress(JaxBayesError):
+                return _first_level_that_works(model, _unflatten(dict(data), given | some), start)
+        raise
+
+
+def _first_level_that_works(model: Model, data: Mapping[str, Any], start: int) -> Reading:
     tried, failure = [], None
     for level in range(start, len(_STATIC_TYPES) + 1):
         abstract = [path for path, value in flatten(data) if _is_abstract(value, level)]

@@ -32,6 +32,7 @@ from jaxbayes.model.plan import Options, Plan, plan, weight_input
 from jaxbayes.model.reading import Reading, is_active
 from jaxbayes.model.recorder import Site, Term
 from jaxbayes.model.source import Source, options_for, source_of, sources_of
+from jaxbayes.model.stepped import is_whole
 from jaxbayes.model.subsets import row_weights, thinning_weights
 from jaxbayes.model.update import extended_source
 
@@ -39,9 +40,12 @@ __all__ = ["Function", "Site", "Target", "read", "read_many", "stack"]
 
 Inputs = dict[Node, np.ndarray]
 Powers = tuple[float, float, float]
+
 _ELEMENT = re.compile(r"(.+)\[\s*(-?\d+(?:\s*,\s*-?\d+)*)\s*\]")
 _BATCH_ELEMENTS = 1 << 20
 """The data of many data sets are staged together in pieces of about this size."""
+_CONCAVE_SHARE = 1 / 64
+"""A log-concave density has one peak, and this share of many rows is enough to climb near it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +87,10 @@ class Target(Batch):
 
     # Functions of points.
 
-    def _function(self, x: Node, discrete: bool = False) -> Function:
-        return Function(Program(x).stage(self.inputs, 1)[0], x.shape, discrete)
+    def of_node(self, x: Node, discrete: bool = False) -> Function:
+        """A graph of the point and the data, as a function of points."""
+        staged = Program(x).stage(self.inputs, 1)[0]
+        return Function(staged, x, discrete or is_whole(x))
 
     def site_node(self, name: str) -> Node:
         """The value of a site, as a graph of the point and the data."""
@@ -100,7 +106,7 @@ class Target(Batch):
             names = [name for name, site in self.sites.items() if site.role != "observed"]
         found = {}
         for name in names:
-            values = np.moveaxis(self._function(self.site_node(name))(points), -1, 0)
+            values = np.moveaxis(self.of_node(self.site_node(name))(points), -1, 0)
             whole = self.sites[name].discrete and not np.isnan(values).any()
             found[name] = np.ascontiguousarray(values, np.int64 if whole else float)
         return found
@@ -126,12 +132,12 @@ class Target(Batch):
             raise JaxBayesError(
                 f"The site {site!r} has shape {x.shape}. Name one element, as {first!r}."
             )
-        return self._function(shapes.element(x, element or 0), self.sites[site].discrete)
+        return self.of_node(shapes.element(x, element or 0), self.sites[site].discrete)
 
     def function(self, f: Callable[..., Any]) -> Function:
         """A user's jax.numpy function of the sites that its arguments name."""
         x, dtype = user_node(f, self.sites, self.site_node)
-        return self._function(x, dtype.kind in "biu")
+        return self.of_node(x, dtype.kind in "biu")
 
     def event(self, f: Callable[..., Any]) -> Function:
         """A margin that is positive where a boolean function is true, and negative elsewhere."""
@@ -140,7 +146,7 @@ class Target(Batch):
             raise JaxBayesError(
                 f"An event must be true or false, such as lambda a: a > 0, not {dtype}."
             )
-        return self._function(margin(x))
+        return self.of_node(margin(x))
 
     def explain(self, points: np.ndarray) -> str:
         """Which site and row make the density zero at these points ``(d, ...)``."""
@@ -166,17 +172,25 @@ class Target(Batch):
             (low >= self._box[2].T).all() and (high <= self._box[3].T).all()
         )
 
+    @property
+    def is_log_concave(self) -> bool:
+        """Whether the formula of the density, in the model's units, is sure to be log-concave."""
+        return min(self.powers) >= 0 and bool(self.plan.concave(self.inputs)[0].all())
+
     # Rows.
 
     @cached_property
     def rows(self) -> dict[str, np.ndarray]:
         """The unmasked flat elements of each likelihood term. Rows count through these."""
+        return {name: np.flatnonzero(mask) for name, mask in self._unmasked().items()}
+
+    def _unmasked(self) -> dict[str, np.ndarray]:
         terms = self._likelihood
         masks = [const(True) if t.mask.varies else is_active(t) for t in terms]
         found = Evaluator([broadcast(m, t.log_prob.shape) for m, t in zip(masks, terms)])(
             self.inputs
         )
-        return {term.name: np.flatnonzero(mask[..., 0, 0]) for term, mask in zip(terms, found)}
+        return {term.name: mask[..., 0, 0].reshape(-1) for term, mask in zip(terms, found)}
 
     @property
     def _likelihood(self) -> list[Term]:
@@ -185,7 +199,7 @@ class Target(Batch):
     @cached_property
     def row_log_likelihood(self) -> Function:
         """Maps points ``(d, ...)`` to ``(rows, ...)``, with -inf where a row is impossible."""
-        return self._function(self.row_node)
+        return self.of_node(self.row_node)
 
     @cached_property
     def row_node(self) -> Node:
@@ -216,8 +230,12 @@ class Target(Batch):
 
         With False, back in free coordinates.
         """
-        same = self.plan.options.model_units == wanted
-        return self if same else self._changed({}, model_units=wanted)
+        if self.plan.options.model_units == wanted:
+            return self
+        new = plan(self.plan.reading, self.plan.options._replace(model_units=wanted))
+        known = self.plan.density.results(self._density) if self.count == 1 else {}
+        other = _checked(self.source, new, self.inputs | known, self.powers)
+        return replace(other, inputs=self.inputs)
 
     def conditioned(self, /, **values: Any) -> "Target":
         """With parameters or elements held at values. One more leading axis makes a batch."""
@@ -235,7 +253,8 @@ class Target(Batch):
         inputs = {}
         for term in self._likelihood:
             x = weight_input(term)
-            inputs[x] = weights[term.name].reshape(*x.shape, -1, 1) * self.inputs.get(x, 1.0)
+            own = weights[term.name].reshape(*x.shape, -1, 1)
+            inputs[x] = own * self.inputs[x] if x in self.inputs else own
         return self._changed(inputs, weighted=True)
 
     def without_rows(self, indices: Sequence[int] | np.ndarray) -> "Target":
@@ -248,10 +267,12 @@ class Target(Batch):
         share = max(cost - staged.kernel.cost, cost / 2) / by_row if by_row else 1.0
         if share > 0.5 or self.count > 1:
             return self
+        if share > _CONCAVE_SHARE and self.is_log_concave:
+            share = max(share / 8, _CONCAVE_SHARE)
         kept = share * max(staged.arrays[i].shape[1] for i in staged.kernel.tables)
         values = [const(0.0) if t.value.varies else t.value for t in self._likelihood]
         outcomes = Evaluator(values)(self.inputs)
-        thin = self._weighted(thinning_weights(self._likelihood, self.rows, outcomes, kept))
+        thin = self._weighted(thinning_weights(self._likelihood, self._unmasked(), outcomes, kept))
         return replace(thin, _density=thin._density.compact())
 
     def extended(self, data: Any) -> "Target":

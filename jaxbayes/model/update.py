@@ -10,7 +10,7 @@ from jaxbayes.kernel import graph
 from jaxbayes.kernel.build import ZERO, make
 from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import Node
-from jaxbayes.model.data import Signature, clean, hint
+from jaxbayes.model.data import Signature, clean, hint, outline
 from jaxbayes.model.lengths import longer_reading
 from jaxbayes.model.plan import Plan
 from jaxbayes.model.reading import Reading, model_key, parts, reading
@@ -28,7 +28,8 @@ def extended_source(
     key = model_key(model)
     if key is None or old.derived.get("model") != key:
         source.reread(old.digest)
-    new, unused = Signature(model).arguments(data)
+    signature = Signature(model)
+    new, unused = signature.arguments(data)
     in_prior = _arguments(old, [x for t in old.terms if not t.likelihood for x in parts(t)])
     kept = {
         name: value
@@ -43,8 +44,16 @@ def extended_source(
             raise DataError(
                 f"The new rows need one of the outcomes {sorted(outcomes)}. {hint(new, unused)}"
             )
-        joined = Source(model, _appended(source.data, new, outcomes, old))
-        found = checked(longer_reading(model, joined.data, key, old))
+        defaults = {
+            k: x for k, x in signature.defaults.items() if k in new and type(x) in (int, float)
+        }
+        joined = Source(model, _appended(defaults | dict(source.data), new, outcomes, old))
+        try:
+            found = checked(longer_reading(model, joined.data, key, old))
+        except DataError as refusal:
+            raise type(refusal)(
+                f"{refusal} That counts the earlier rows too. In the new ones, {outline(new)}."
+            ) from refusal.__cause__
     point = _probe(plan, inputs)
     before = _term_values(old, inputs, point)
     after = _term_values(found, found.bind(joined.data), point)
@@ -59,6 +68,28 @@ def extended_source(
             raise _refusal(term.name, term.likelihood)
     found.derived["model"] = key
     return joined, found
+
+
+def looks_ahead(source: Source, plan: Plan, inputs: Mapping[Node, np.ndarray], name: str) -> bool:
+    """Whether the first row's likelihood changes with the later rows of a column, as by a mean."""
+    column, point, key = source.data[name], _probe(plan, inputs), model_key(source.model)
+    ends = np.fmin.reduce(column), np.fmax.reduce(column)
+
+    def first_rows(first: np.ndarray, rest: np.ndarray) -> list[np.ndarray]:
+        trial = np.broadcast_to(rest, column.shape).copy()
+        trial[0] = first
+        data = source.data | {name: clean(name, trial)}
+        found = reading(source.model, data, key)
+        values = _term_values(found, found.bind(data), point)
+        rows = (t for t in found.terms if t.likelihood and t.log_prob.shape[:1] == column.shape[:1])
+        return [values[term.name][0] for term in rows]
+
+    try:
+        with np.errstate(all="ignore"):
+            pairs = ([first_rows(first, rest) for rest in ends] for first in ends)
+            return not all(all(map(_same, *pair)) for pair in pairs)
+    except JaxBayesError:  # the column sets a shape, as an index of groups does
+        return False
 
 
 def _refusal(name: str, likelihood: bool | None) -> JaxBayesError:

@@ -210,7 +210,7 @@ def _own_prior(target: Target, name: str) -> tuple[Heights | None, Any, bool]:
         return None, None, True
     plain = target.in_model_units()
     density = make("select", term.support, make("exp", term.log_prob), 0.0)
-    evaluate = plain._function(plain.plan.layout.at_point(density))
+    evaluate = plain.of_node(plain.plan.layout.at_point(density))
     centre, width = free.prior_box()
     values = free.values(centre + 3.5 * width * np.array([-1, 0, 1]))
 

@@ -10,6 +10,8 @@ import numpy as np
 from jaxbayes.errors import JaxBayesError
 
 MOST_LISTED = 20
+MOST_DRAWS = 10**9
+"""In one call, which then takes tens of gigabytes."""
 
 
 def probability(prob: Any) -> float:
@@ -23,6 +25,17 @@ def whole(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 0:
         raise JaxBayesError(f"{name} must be a whole number, zero or more, not {value!r}.")
     return int(value)
+
+
+def draws(n: Any) -> int:
+    if whole("n", n) > MOST_DRAWS:
+        raise JaxBayesError(f"n is {n:,}, and the limit is {MOST_DRAWS:,}. Draw in batches.")
+    return int(n)
+
+
+def names(given: Any) -> list[Any]:
+    """One name or several, as a list."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def generator(seed: Any) -> np.random.Generator:

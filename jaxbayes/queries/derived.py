@@ -7,16 +7,22 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.grid.grouped.grid import Grouped
-from jaxbayes.grid.laws import quietly
+from jaxbayes.grid.grouped import is_grouped
+from jaxbayes.grid.laws import AtomLaw, DeferredLaw, quietly
+from jaxbayes.grid.rule import Law
+from jaxbayes.kernel import shapes
 from jaxbayes.kernel.build import TRUE
 from jaxbayes.kernel.evaluate import Evaluator
 from jaxbayes.kernel.graph import BOOL, copy, node, walk
-from jaxbayes.model.elements import Elements
+from jaxbayes.model.elements import Elements, element
 from jaxbayes.model.functions import Function, user_node
-from jaxbayes.queries import checks
+from jaxbayes.model.stepped import levels_of
+from jaxbayes.queries import checks, sides
 from jaxbayes.queries.marginal import Marginal
 from jaxbayes.queries.solved import Solved
+
+MOST_SIDED = 16
+"""The elements of an array whose branches are integrated one by one."""
 
 
 def marginal(solved: Solved, name: str) -> Marginal:
@@ -36,14 +42,56 @@ def marginal(solved: Solved, name: str) -> Marginal:
             f"The site {site!r} is observed, so it has no posterior. Use predict() for new values "
             f"of it. The parameters are {list(target.names[: checks.MOST_LISTED])}."
         )
-    return of_function(solved, name, target.scalar(name), target.sites[site].discrete)
+    return _of_function(solved, name, target.scalar(name))
 
 
-def of_function(
-    solved: Solved, name: str, function: Callable[[np.ndarray], np.ndarray], discrete: bool
-) -> Marginal:
+def law_of(
+    solved: Solved,
+    function: Callable[[np.ndarray], np.ndarray],
+    whole: bool,
+    levels: tuple[float, ...],
+) -> Law:
+    """The law of a scalar function. One with a few levels is found from that of their rank."""
+    if whole or not levels:
+        return solved.grid.law(function, discrete=whole)
+    values = np.array(levels)
+    between = (values[1:] + values[:-1]) / 2
+    rank = solved.grid.law(lambda at: np.searchsorted(between, function(at)) + 0.0, discrete=True)
+    return _table(values, rank.density(np.arange(len(values), dtype=float)), rank.error)
+
+
+def _table(values: np.ndarray, mass: np.ndarray, error: float) -> Law:
+    mean = np.average(values, weights=mass)
+    sd = np.sqrt(np.average((values - mean) ** 2, weights=mass))
+    return AtomLaw(values, mass, lambda: (mean, sd, error), error)
+
+
+def _law(solved: Solved, given: Function, function: Callable[[np.ndarray], np.ndarray]) -> Law:
+    """The law of a user's function, with due weight for any branch that is seldom taken."""
+    x, levels = shapes.reshape(given.node, ()), levels_of(given.node)
+    if not sides.branches(solved, x):
+        return law_of(solved, function, given.discrete, levels)
+    if levels and (found := sides.means(solved, x, lambda v: np.equal.outer(levels, v) + 0.0)):
+        error = max(found.error.sum(), solved.grid.error)
+        return _table(np.array(levels), found.value.clip(0), error)
+    law, centre = law_of(solved, function, given.discrete, levels), np.median(function(solved.bulk))
+
+    def moments() -> tuple[float, float, float]:
+        found = sides.means(solved, x, lambda v: np.array([v - centre, (v - centre) ** 2]))
+        if found is None:
+            return *law.moments(), law.error
+        first, second = found.value
+        return centre + first, np.sqrt(max(second - first**2, 0)), law.error
+
+    amended = DeferredLaw(lambda: law, moments)
+    amended.discrete = law.discrete
+    return amended
+
+
+def _of_function(solved: Solved, name: str, given: Function) -> Marginal:
+    function = _scalar(given, "Pick one element, or use expect for the mean of an array.")
     refuse_nan(solved, function(solved.probes), repr(name))
-    law = partial(solved.grid.law, function, discrete=discrete)
+    law = partial(_law, solved, given, function)
     return Marginal(
         name, partial(solved.accepted, name, law), lambda n, rng: function(solved.grid.draw(n, rng))
     )
@@ -73,8 +121,7 @@ def _scalar(function: Function, remedy: str) -> Callable[[np.ndarray], np.ndarra
 def derive(solved: Solved, f: Callable[..., Any]) -> Marginal:
     function = solved.target.function(f)
     name = getattr(f, "__name__", "").replace("<lambda>", "") or "derived"
-    scalar = _scalar(function, "Pick one element, or use expect for the mean of an array.")
-    return of_function(solved, name, scalar, function.discrete)
+    return _of_function(solved, name, function)
 
 
 def prob(solved: Solved, event: Callable[..., Any]) -> float:
@@ -108,7 +155,12 @@ def expect(solved: Solved, f: Callable[..., Any]) -> Any:
         return np.float64(prob(solved, f))
     elements = Elements(x, target.inputs)
     size = typical_sizes(solved, elements, "the function")
-    mean, error = solved.means(elements, x.size)
+    mean, error = np.full((2, x.size), np.nan)
+    for i in range(x.size if x.size <= MOST_SIDED and sides.may_branch(x) else 0):
+        if found := sides.means(solved, element(x, i, target.inputs), lambda v: v[None]):
+            (mean[i],), (error[i],) = found
+    rest = np.flatnonzero(np.isnan(mean))
+    mean[rest], error[rest] = solved.means(lambda at, some: elements(at, rest[some]), len(rest))
     relative = np.where(np.isfinite(mean) & (error > 0), error / np.fmax(size, np.abs(mean)), 0)
     solved.accept(relative.max(initial=0), "The mean")
     return mean.reshape(x.shape)[()]
@@ -139,10 +191,10 @@ def covariance(solved: Solved) -> tuple[np.ndarray, np.ndarray]:
         z = (solved.target.values(points)[:, 0] - mean[:, None]) / sd[:, None]
         return z[i[some]] * z[j[some]]
 
-    if isinstance(solved.grid, Grouped):
+    if is_grouped(solved.grid):
         found = solved.grid.covariance()[i, j] / (sd[i] * sd[j])
     else:
-        found, error = solved.means(products, len(i))
+        found, error = solved.means(products, len(i), 1.0)
         solved.accept(error.max(initial=0), "The covariance")
     corr = np.full((len(sd), len(sd)), np.nan)
     corr[i, j] = corr[j, i] = found.clip(-1, 1)
@@ -153,5 +205,5 @@ def covariance(solved: Solved) -> tuple[np.ndarray, np.ndarray]:
 
 
 def sample(solved: Solved, n: int, seed: Any, sites: Iterable[str] | None) -> dict[str, np.ndarray]:
-    points = solved.grid.draw(checks.whole("n", n), checks.generator(seed))
-    return solved.target.sites_at(points, [sites] if isinstance(sites, str) else sites)
+    points = solved.grid.draw(checks.draws(n), checks.generator(seed))
+    return solved.target.sites_at(points, None if sites is None else checks.names(sites))

@@ -119,7 +119,7 @@ class Marginal:
 
     def rvs(self, n: int, *, seed: int | np.random.Generator) -> np.ndarray:
         """Make ``n`` independent draws, which are int64 if the quantity takes only whole values."""
-        draws = self._draw(checks.whole("n", n), checks.generator(seed))
+        draws = self._draw(checks.draws(n), checks.generator(seed))
         whole = self.discrete and (self._law.outline()[0] % 1 == 0).all()
         return draws.astype(np.int64) if whole else draws
 

@@ -20,6 +20,7 @@ from jaxbayes.model.joint import PREDICTED, joint_target
 from jaxbayes.model.layout import scalar_names
 from jaxbayes.model.outcomes import Forecast, forecasts
 from jaxbayes.model.simulate import simulate
+from jaxbayes.model.stepped import is_whole, levels_of
 from jaxbayes.queries import checks, derived, groups, summary
 from jaxbayes.queries.marginal import Marginal
 from jaxbayes.queries.mixture import NARROW, SHORT_TABLE, MixtureLaw, Mixtures
@@ -43,8 +44,8 @@ class Predictor:
     def _of(self, name: str, aspects: dict[str, Any], problems: int) -> Mixtures | None:
         if not aspects or self.forecast.unknowns(aspects.values()):
             return None
-        discrete = self.forecast.sites[name].discrete
-        aspects = self.forecast.at_point(aspects)
+        site, aspects = self.forecast.sites[name], self.forecast.at_point(aspects)
+        discrete = site.discrete or (not site.random and is_whole(aspects["mean"]))
         return Mixtures(self.solved, aspects, self.forecast.inputs, discrete, problems)
 
     def mixtures(self, name: str) -> Mixtures | None:
@@ -79,7 +80,8 @@ class Predictor:
         members = np.array([flat])
         self.check(name, site, members)
         if "log_prob" not in site.aspects:
-            return self.solved.grid.law(site["mean"].one(flat), discrete=site.discrete)
+            function, levels = site["mean"].one(flat), levels_of(site.aspects["mean"])
+            return derived.law_of(self.solved, function, site.discrete, levels)
         if table := site.table(members, 1e-3):
             values, (mass, errors) = table
             error = max(float(errors.max()), self.solved.grid.error)
@@ -160,7 +162,7 @@ class Predictor:
             return rows
         self.check(name, site, members)
         if "log_prob" not in site.aspects:
-            if site.discrete:
+            if site.discrete or levels_of(site.aspects["mean"]):
                 return rows
             family = lambda points, some: site["mean"](points, members[some])  # noqa: E731
             rows[:, 2:] = self.solved.grid.quantiles(family, len(members), q, rough=False)

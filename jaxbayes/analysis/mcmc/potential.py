@@ -103,7 +103,7 @@ class Potential:
                 parts.append(jnp.stack(trio)[:, block.free])
             return jnp.concatenate(parts, axis=1)
 
-        return self.target._function(self.target.plan.layout.at_point(as_graph(self.target, find)))
+        return self.target.of_node(self.target.plan.layout.at_point(as_graph(self.target, find)))
 
     def jaxpr(self) -> Any:
         """Of `_density`, from rows of coordinates, shares and centres, and from `arguments`."""
