@@ -1,7 +1,8 @@
 """Solve a target on a box that the user gave, and say how good that box is.
 
 The rule's own sums give a quick and pessimistic error, and a search looks for peaks outside the
-box. If either gives cause for doubt, the error is measured against the self-placing grid.
+box, unless the density is log-concave and so has no others. If either gives cause for doubt, the
+error is measured: against finer cells if there are few, or else against the self-placing grid.
 """
 
 import inspect
@@ -31,22 +32,30 @@ WARN_ABOVE = 1e-3
 """The error from which a box gets a warning."""
 _SCOUT_COST = 400.0
 """Nanoseconds an evaluation, to which the rows are thinned to look for peaks outside the box."""
+_FINER = 1.5
+"""On a smooth density, this many times the cells about squares the error."""
+_FEW_NODES = 4096
+"""A product of this many nodes costs less than a grid that places itself."""
 
 
 def solve_on_box(target: Target, grid: Any, tick: Tick | None = None) -> tuple[Target, Grid]:
     """The midpoint rule for ``grid=``, and the target, in model units, that it is laid on."""
     target, flat = target.in_model_units(False), target.in_model_units()
     box = _box(flat, grid)
-    sums = Product(*flat.product_sums([side.nodes() for side in box], tick))
+    sums = _sums(flat, box, tick)
     if not sums.lines.any():
         raise _empty(target, flat, box)
     rule = Midpoint.of(flat, box, sums)
-    error, complaint = _judge(target, rule, sums)
+    error, complaint = _judge(target, flat, rule, sums)
     if error > WARN_ABOVE:
         warnings.warn(
             f"The grid's error is {error:.1e}. {complaint}", GridWarning, stacklevel=_user_level()
         )
     return flat, replace(rule, error=error)
+
+
+def _sums(flat: Target, box: list[Side], tick: Tick | None = None) -> Product:
+    return Product(*flat.product_sums([side.nodes() for side in box], tick))
 
 
 def _user_level() -> int:
@@ -129,7 +138,7 @@ def _empty(target: Target, flat: Target, box: list[Side]) -> JaxBayesError:
 
 
 @quietly
-def _judge(target: Target, rule: Midpoint, sums: Product) -> tuple[float, str]:
+def _judge(target: Target, flat: Target, rule: Midpoint, sums: Product) -> tuple[float, str]:
     """The error of a rule, and its chief cause in words."""
     smooth = target.is_smooth_within(*np.array([side[:2] for side in rule.box]).T)
     coarse, cut = coarseness(rule, sums, smooth), cut_off(rule)
@@ -137,7 +146,12 @@ def _judge(target: Target, rule: Midpoint, sums: Product) -> tuple[float, str]:
         8 + 4 * abs(rule.log_evidence) + np.nansum(abs(rule.mean) / rule.sd)
     )
     error = float(coarse.sum() + cut.sum() + rounding)
-    if len(rule.box) <= MOST_PARAMETERS and (error > WARN_ABOVE or _has_peak_outside(target, rule)):
+    if smooth and cut.sum() < WARN_ABOVE < error:
+        error = min(error, _against_finer_cells(flat, rule) + rounding)
+    if len(rule.box) <= MOST_PARAMETERS and (
+        error > WARN_ABOVE
+        or (not (smooth and target.is_log_concave) and _has_peak_outside(target, rule))
+    ):
         try:
             truth = solve(target)
         except ImproperPosteriorError as improper:
@@ -145,9 +159,7 @@ def _judge(target: Target, rule: Midpoint, sums: Product) -> tuple[float, str]:
         except JaxBayesError:
             error = max(error, 2 * WARN_ABOVE)
         else:
-            shifts = np.abs([rule.mean - truth.mean, rule.sd - truth.sd]) / truth.sd
-            shifts = np.where(truth.sd > 0, np.nan_to_num(shifts, nan=np.inf, posinf=np.inf), 0)
-            error = max(abs(rule.log_evidence - truth.log_evidence), shifts.max()) + truth.error
+            error, shifts = _against(rule, truth)
             cut = _mass_outside(target, truth, rule.box)
             # A mean or an sd feels a tail some tens of times more than the evidence does.
             if cut.sum() > min(error / 100, 1e-3) or not math.isfinite(error):
@@ -155,6 +167,28 @@ def _judge(target: Target, rule: Midpoint, sums: Product) -> tuple[float, str]:
             else:
                 cut = 0 * cut
     return float(error), _complaint(rule, coarse, cut)
+
+
+def _against(rule: Midpoint, truth: Grid) -> tuple[float, np.ndarray]:
+    """The error of a rule as a better one shows it, and the shifts of the means and sds."""
+    shifts = np.abs([rule.mean - truth.mean, rule.sd - truth.sd]) / truth.sd
+    shifts = np.where(truth.sd > 0, np.nan_to_num(shifts, nan=np.inf, posinf=np.inf), 0)
+    return max(abs(rule.log_evidence - truth.log_evidence), shifts.max()) + truth.error, shifts
+
+
+def _against_finer_cells(flat: Target, rule: Midpoint) -> float:
+    """The error of a rule on a smooth density, or infinity if this is no cheap way to find it."""
+    box = [
+        side if axis.kind == "integer" else side._replace(cells=math.ceil(_FINER * side.cells))
+        for side, axis in zip(rule.box, flat.axes)
+    ]
+    if math.prod(side.cells for side in box) > _FEW_NODES:
+        return math.inf
+    if not (sums := _sums(flat, box)).lines.any():
+        return math.inf
+    finer = Midpoint.of(flat, box, sums)
+    error = coarseness(finer, sums, True).sum() + cut_off(finer).sum()
+    return _against(rule, replace(finer, error=float(error)))[0]
 
 
 def _has_peak_outside(target: Target, rule: Midpoint) -> bool:

@@ -3,14 +3,18 @@
 import pickle
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax.scipy import special as special_jax
 from numpyro import sample
 from scipy import special, stats
 
 import jaxbayes as jb
+from jaxbayes.model.target import read
 
 pytestmark = pytest.mark.filterwarnings("error::jaxbayes.GridWarning")
 X, Y = np.array([1.0, 2.0, 3.0, 5.0]), np.array([0.5, 1.4, 1.1, 2.9])
@@ -205,3 +209,49 @@ def test_vector_and_integer_parameters():
 def test_a_malformed_grid_is_refused(grid, message):
     with pytest.raises(jb.JaxBayesError, match=message):
         jb.fit(coin, {"heads": 2}, grid=grid)
+
+
+def two_modes(y, power):
+    """With a negative weight, a term that is otherwise concave makes a second mode near 30."""
+    mu = sample("mu", dist.Normal(0, 1))
+    numpyro.factor("pull", -power * jax.nn.softplus(10 * (mu - 15)))
+    sample("y", dist.Normal(0 * mu, 1), obs=y)
+
+
+def test_log_concavity_is_judged_with_the_signs_of_the_data():
+    box = {"mu": (-8, 8, 64)}
+    assert jb.fit(two_modes, {"y": 0.0, "power": np.array([3.0, 0.0])}, grid=box).error < 1e-8
+    with pytest.warns(jb.GridWarning, match="'mu' above 8"):
+        jb.fit(two_modes, {"y": 0.0, "power": np.array([-3.5, 0.5])}, grid=box)
+
+
+@pytest.mark.parametrize(
+    ("term", "concave"),
+    [
+        (lambda a, x: x * a - jnp.exp(a * x), True),
+        (lambda a, x: jnp.log(special_jax.ndtr(a * x)) - jnp.square(x - a), True),
+        (lambda a, x: -jnp.exp(jnp.square(a)) * x**2, True),
+        (lambda a, x: -jnp.exp(a) * x, False),
+        (lambda a, x: -jnp.square(jnp.square(a) - x), False),
+        (lambda a, x: -jnp.log1p(jnp.square(a - x)), False),
+        (lambda a, x: -jnp.exp(-jnp.square(a - x)), False),
+        (lambda a, x: jnp.where(a > x, 0.0, a), False),
+        (lambda a, x: x / (a + 9), False),
+    ],
+)
+def test_only_what_is_log_concave_is_proved_so(term, concave):
+    def model(x):
+        numpyro.factor("f", term(sample("a", dist.Normal(0, 1)), x))
+
+    assert read(model, {"x": np.linspace(-1, 2, 20)}).is_log_concave == concave
+
+
+@pytest.mark.parametrize("cells", [14, 16, 19])
+def test_a_few_cells_that_suffice_get_their_true_error(cells):
+    def model(y):
+        sample("y", dist.Normal(sample("mu", dist.Normal(0, 1)), 1), obs=y)
+
+    post = jb.fit(model, {"y": np.zeros(3)}, grid={"mu": (-4.6, 4.9, cells)})
+    evidence = stats.multivariate_normal(cov=np.eye(3) + 1).logpdf(np.zeros(3))
+    misses = [post.log_evidence - evidence, post["mu"].mean() / 0.5, post["mu"].std() / 0.5 - 1]
+    assert 0.99 * np.abs(misses).max() <= post.error < 1e-3

@@ -12,6 +12,7 @@ import pytest
 from jax import lax
 from jax.experimental.ode import odeint
 from scipy import special as sc
+from scipy import stats
 
 from jaxbayes.dist import Flat
 from jaxbayes.kernel import special
@@ -302,3 +303,23 @@ def test_log_rising_does_not_cancel():
 
     assert found == pytest.approx(exact, rel=1e-13, abs=1e-13)
     assert special.log_rising(np, sc.gammaln, a, k) == pytest.approx(exact, rel=1e-13, abs=1e-13)
+
+
+@pytest.mark.parametrize("shape", [(70_001,), (9_001, 8), (2, 40_000)])
+def test_long_tables_and_factors_keep_every_unmasked_row(shape):
+    """These are made a piece at a time, or with their padding already in place."""
+    rng = np.random.default_rng(0)
+    x, seen = 2000 + rng.normal(size=shape[-1]), rng.random(shape) < 0.8
+    seen[..., : shape[-1] // 2] = False
+    y = np.where(seen, rng.normal(size=shape), np.nan)
+
+    def model(x, y, seen):
+        a = numpyro.sample("a", dist.Normal())
+        numpyro.sample("y", dist.Normal(a * (x - 2000), 2).mask(seen), obs=y)
+        numpyro.sample("z", dist.Cauchy(a, 2).mask(seen), obs=y)
+
+    a = np.array([-0.3, 0.7])
+    rows = [stats.norm(v * (x - 2000), 2).logpdf(y) + stats.cauchy(v, 2).logpdf(y) for v in a]
+    found = read(model, {"x": x, "y": y, "seen": seen}).log_density(a[None])
+    exact = stats.norm.logpdf(a) + [row[seen].sum() for row in rows]
+    np.testing.assert_allclose(found, exact, rtol=1e-12)

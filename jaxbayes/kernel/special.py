@@ -18,6 +18,8 @@ _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _PI_PARTS = (3.141592651605606, 1.98418714791870343106e-09, 1.14423774522196636802e-17)
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(11))
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_LONG_SERIES = 12
+"""A longer polynomial is split into even and odd powers, whose steps do not wait for each other."""
 _STIRLING_FROM = 100.0
 """From here three terms of Stirling's series are exact to rounding."""
 
@@ -34,6 +36,9 @@ def spread(x: Any, shape: tuple[int, ...]) -> Array:
 
 
 def _horner(coefficients: Sequence[float], x: Array) -> Array:
+    if len(coefficients) > _LONG_SERIES:
+        even, odd = (_horner(coefficients[i::2], lax.mul(x, x)) for i in (0, 1))
+        return lax.add(even, lax.mul(odd, x))
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = lax.add(lax.mul(total, x), coefficient)
