@@ -94,6 +94,9 @@ class Collapsed(View):
         noise = np.concatenate([weights @ s.lines.noise for _, s in sweeps])
         return self.base.rounding(points) + noise.reshape(points.shape[1:])
 
+    def noise(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+        return self.rounding(points)
+
     def sweeps(self, points: np.ndarray, *, moments: bool) -> Iterator[tuple[slice, Sweep]]:
         """The groups that have a weight at points (d, n), a few points at a time."""
         step = int(np.clip(PAIRS_AT_ONCE // np.count_nonzero(self.weights), 1, LINES_AT_ONCE // 4))
