@@ -38,6 +38,8 @@ MOST_SPLIT = 16
 FIT_COST = 3e6
 """Nanoseconds to refit one axis of one part."""
 MOST_WALKERS, WITNESSES = 4096, 256
+UNWITNESSED = 2.5
+"""Mass that the nodes miss, over that part of it which the witnesses show."""
 MOVED = 0.2
 """Nats by which the evidence must change for the bulk to be surveyed again."""
 HOPELESS = 0.05
@@ -63,7 +65,7 @@ def adapt(
             survey = Survey(tally)
         survey.judge(tally)
         wild = tally.wild  # a poor round may hide a divergence, but cannot invent one
-        even = effective(np.exp(logs) * tally.leverage(points)) / tally.count
+        even = effective(np.exp(logs) * tally.emphasis(points)) / tally.count
         collapsed = even < COLLAPSED and repeats < REPEATS and budget > 0
 
         affordable = min(max(budget / tally.nodes.cost, 2.0 * FEWEST_NODES), MOST_NODES)
@@ -73,7 +75,7 @@ def adapt(
         if last and tally.error * np.sqrt(tally.count / affordable) < HOPELESS:
             _finish(tally, aim, affordable, affordable)
         elif step and not collapsed and needed < reach:
-            if _uncovered(tally, survey, seen)[1] < 2 * aim:
+            if _uncovered(tally, survey, seen)[1] < 1.5 * aim:
                 _finish(tally, aim, min(1.5 * reach, affordable), affordable)
             last |= tally.count > affordable / 2
         missed, doubt = _uncovered(tally, survey, seen)
@@ -81,6 +83,7 @@ def adapt(
             tally.error = max(tally.error, doubt)
             return tally, survey
 
+        survey.deep |= step > 1 and doubt > aim
         sample, parts = joined(_sample(tally), missed), len(mixture.fitted)
         budget -= tally.count * tally.nodes.cost + parts * len(density.axes) * FIT_COST
         if step > 3 or (step > 0 and even < UNEVEN):
@@ -140,7 +143,7 @@ def _sample(tally: Tally) -> Sample:
     for points, logs in tally.nodes.weighted(tally.sizes):
         points, logs = points[:, logs > FLOOR], logs[logs > FLOOR] - tally.log_evidence
         if len(logs):
-            logs = logs + np.log(tally.leverage(points))
+            logs = logs + np.log(tally.emphasis(points))
             if tally.count > 1.5 * most:
                 index, kept = thin(np.exp(logs - logs.max()), 1 + len(logs) * most // tally.count)
                 points, logs = points[:, index], np.log(kept) + logs.max()
@@ -152,9 +155,9 @@ def _walked(tally: Tally, sample: Sample, walkers: int, seed: int) -> Sample:
     """The sample, with its heavy points shared out over the places that walks from them reach."""
     (points, logs), nodes = sample, tally.nodes
     starts = points[:, resample(logs, walkers)]
-    visited = walk(nodes.density, nodes.mixture, starts, tally.leverage, seed)
+    visited = walk(nodes.density, nodes.mixture, starts, tally.emphasis, seed)
     each = log_sum(logs) - np.log(visited.shape[1])
-    own = tally.log_share(visited) + np.log(tally.leverage(visited))
+    own = tally.log_share(visited) + np.log(tally.emphasis(visited))
     own += np.log(max(tally.count / SAMPLE, 1))  # as if thinned like the rest
     points, logs = joined(sample, (visited, own))
     return points, -np.logaddexp(-logs, -each)
@@ -164,7 +167,7 @@ def _heaviest(tally: Tally, sample: Sample) -> Sample:
     """Witnesses that later rounds must cover, with the logs of their parts in the evidence."""
     top = np.argsort(-sample[1])[:WITNESSES]
     points = sample[0][:, top]
-    return points, sample[1][top] - np.log(tally.leverage(points)) + tally.log_evidence
+    return points, sample[1][top] - np.log(tally.emphasis(points)) + tally.log_evidence
 
 
 def _uncovered(tally: Tally, survey: Survey, seen: Sample) -> tuple[Sample, float]:
@@ -173,4 +176,7 @@ def _uncovered(tally: Tally, survey: Survey, seen: Sample) -> tuple[Sample, floa
     points, logs = tally.unseen((points, logs))
     total = log_sum(logs)
     logs = logs - max(total + 2, 0)  # the next fit should heed these, and not be ruled by them
-    return (points[:, logs > -20], logs[logs > -20]), float(np.exp(total))
+    points, logs = points[:, logs > -20], logs[logs > -20]
+    if len(logs):
+        logs = logs + np.log(tally.emphasis(points) / tally.leverage(points))
+    return (points, logs), UNWITNESSED * float(np.exp(total))

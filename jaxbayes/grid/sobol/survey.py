@@ -26,6 +26,8 @@ class Survey:
         self.points, self.logs = tally.nodes.listed(tally.nodes.at_most(tally.sizes, 2**14))
         self.draws = self.points[:, resample(self.logs, 256)]
         self.straight = outskirts.straight(self.density, self.draws)
+        self.deep = False
+        """Whether mass keeps escaping the nodes, as down a funnel that no straight line follows."""
 
     @cached_property
     def curved(self) -> Sample:
@@ -36,7 +38,7 @@ class Survey:
         z = np.abs(tally.z(self.points))
         moment = z ** (1 + tally.goal.second) * np.exp(self.logs)
         remote = (moment * (z > (BULK if tally.goal.second else 3 * BULK))).sum(axis=1)
-        if not (remote > HEAVY * moment.sum(axis=1)).any():
+        if not self.deep and not (remote > HEAVY * moment.sum(axis=1)).any():
             return [self.straight]
         return [self.straight, self.curved]
 

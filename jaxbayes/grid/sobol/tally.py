@@ -24,6 +24,9 @@ being two dozen quantities, and for stopping when the scrambles happen to agree.
 TAIL = 2.5
 """The sds beyond which a node matters more to a second moment than to the mass."""
 QUANTILE_LEVERAGE = 4.0
+"""The most that a node counts for in the tail of a quantity that has no mean."""
+DEEPEST = 6.0
+"""How far below its median a log scale gains emphasis, in widths of its central 80%."""
 
 
 class Goal(NamedTuple):
@@ -42,8 +45,8 @@ class Tally:
     def __init__(self, nodes: Nodes, goal: Goal, sizes: np.ndarray) -> None:
         self.nodes, self.goal, self.sizes = nodes, goal, 0 * sizes
         points, logs = nodes.listed(nodes.first)
-        values = goal.function(points[:, resample(logs, 129)])
-        values = np.nan_to_num(values).clip(-HUGE, HUGE)
+        self._draws = points[:, resample(logs, 129)]
+        values = np.nan_to_num(goal.function(self._draws)).clip(-HUGE, HUGE)
         self.centre = np.median(values, axis=1) * goal.second
         offsets = np.abs(values - self.centre[:, None])
         # Beside a steep pole the median is so small that ordinary values would count as remote.
@@ -124,6 +127,19 @@ class Tally:
         # Without a mean, a tail still matters to the outer quantiles.
         z = np.where(self.wild[0, :, None] == 0, z, np.minimum(z, QUANTILE_LEVERAGE))
         return np.sqrt(1 + (z * z).sum(axis=0))
+
+    def emphasis(self, points: np.ndarray) -> np.ndarray:
+        """The leverage, raised in what may be the neck of a funnel if one map has not sufficed.
+
+        A neck narrows with its scale, so maps that were not fitted deep into it miss it altogether,
+        and all the scrambles agree on the same bias.
+        """
+        logs = np.array([axis.kind == "log" for axis in self.nodes.density.axes])
+        if len(self.nodes.mixture.fitted) == 1 or not self.goal.evidence:
+            return self.leverage(points)
+        low, centre, high = np.quantile(self._draws[logs], [0.1, 0.5, 0.9], axis=1, keepdims=True)
+        depth = np.nan_to_num((centre - points[logs]) / (high - low)).max(axis=0, initial=0)
+        return np.hypot(self.leverage(points), np.minimum(depth, DEEPEST) ** 3)
 
     def log_share(self, points: np.ndarray) -> np.ndarray:
         """The log share of the mass that a node at each of ``points`` (d, n) would have had."""
