@@ -495,6 +495,17 @@ def test_a_flat_prior_on_the_log_concentration_is_improper():
         jb.fit(model, {"y": np.array([1, 0, 9, 4, 15, 2, 7])})
 
 
+def test_a_few_groups_can_bound_a_flat_prior():
+    def model(exposure, y):
+        level = sample("level", jb.dist.Flat())
+        u = sample("u", dist.Gamma(4, 4).expand([len(y)]))
+        sample("y", dist.Poisson(jnp.exp(level) * u * exposure), obs=y)
+
+    exposure, y, x = np.linspace(1, 2, 200), 3 * (np.arange(200) == 57), np.linspace(-20, 0, 900)
+    logs = stats.nbinom.logpmf(y, 4, 4 / (4 + np.exp(x)[:, None] * exposure)).sum(axis=1)
+    check(jb.fit(model, {"exposure": exposure, "y": y})["level"], Truth(logs, x).moments(x))
+
+
 def test_an_empty_group_with_a_flat_prior_is_improper():
     def model(y):
         sample("y", dist.Normal(sample("u", jb.dist.Flat(shape=(5,)))[:4], 1), obs=y)

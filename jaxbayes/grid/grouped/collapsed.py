@@ -26,7 +26,7 @@ NODES_A_LINE, BOOKKEEPING = 45, 20.0
 """Roughly the nodes that a line takes, and the nanoseconds that the rule spends on each."""
 TAIL_SHARE = 0.05
 """At most this much of a line's error is lost mass, as its tails weigh far more in its sd."""
-SCOUTS = 24
+SCOUTS = 16
 """The fewest groups that stand in for all of them in the search."""
 
 

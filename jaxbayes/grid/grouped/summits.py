@@ -7,6 +7,7 @@ only where Newton's method has left the best climber unfinished.
 import numpy as np
 
 from jaxbayes.density import FLOOR
+from jaxbayes.errors import ImproperPosteriorError
 from jaxbayes.grid import search, tails
 from jaxbayes.grid.climb import climb, evolve, newton
 from jaxbayes.grid.grouped.collapsed import Collapsed
@@ -20,11 +21,18 @@ RAY = np.concatenate([1.25 ** np.arange(6, 26), 10.0 ** np.arange(4, 100, 8)])
 _ONE = np.zeros(1, int)
 
 
-def find(density: Collapsed) -> Found:
-    scout = density.thinned(SEARCH_COST)
+def find(density: Collapsed, scout: Collapsed | None = None) -> Found:
+    scout = scout or density.thinned(SEARCH_COST)
     points, values = search._scan(scout, _ONE, EFFORT)
     peaks = _climbed(scout, *search._starts(scout, _ONE, points, values, EFFORT))
-    check_flat_priors(scout, peaks.point[0])
+    try:
+        check_flat_priors(scout, peaks.point[0])
+    except ImproperPosteriorError:
+        if scout is density:
+            raise
+        # The groups that were left out may be the ones that bound it.
+        check_flat_priors(density, peaks.point[0], rising=False)
+        return find(density, density)
     if not peaks.smooth[0]:
         rough = peaks.take(np.flatnonzero(~peaks.smooth)[: EFFORT.starts // 2])
         peaks = distinct(join([peaks.take(peaks.smooth), evolve(scout, rough)]), EFFORT.starts)
@@ -65,7 +73,7 @@ def _climbed(
     return distinct(peaks._replace(height=peaks.height - 0.5 * ~peaks.smooth), 2 * EFFORT.starts)
 
 
-def check_flat_priors(density: Collapsed, best: np.ndarray) -> None:
+def check_flat_priors(density: Collapsed, best: np.ndarray, rising: bool = True) -> None:
     """Raise if the density levels off along an axis whose prior is flat.
 
     As a spread goes to zero the groups merge, and the likelihood tends to that of one group.
@@ -80,7 +88,7 @@ def check_flat_priors(density: Collapsed, best: np.ndarray) -> None:
         logs, noise = np.full((2, *inside.shape), -np.inf)
         at = admit(density.axes, points[:, inside])
         logs[inside], noise[inside] = density.log_density(at), density.rounding(at)
-        for way, may_rise, log, error in zip(ways, from_best, logs, noise):
+        for way, may_rise, log, error in zip(ways, from_best & rising, logs, noise):
             drop = np.abs(log - log[0])
             trusted = (log > -np.inf) & (error < 1e-3 + 1e-9 * drop)
             last = np.flatnonzero(np.logical_and.accumulate(trusted))[-3:]

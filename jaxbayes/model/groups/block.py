@@ -22,6 +22,7 @@ DENSITY, BROKEN, MAGNITUDE, VALUE = range(4)
 """The outputs of a block's kernel, which the three rows of a line's frame follow."""
 _PIECE = 1 << 15
 """Elements in the widest array of one piece, which then stays in the cache."""
+_LEAST_LINES = 256
 _NUMPY_NS = 1.0
 """Roughly what one operation on one element takes."""
 
@@ -152,20 +153,22 @@ class Sheaf:
     def _run(self, output: int, offsets: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
         plan, functions = self.stages.plans[output], self.stages.functions
         result = np.empty(offsets.shape[::-1])
-        step = max(1, self.room // max(offsets.shape[1], 1))
-        for start in range(0, len(offsets), step):
+        lines, nodes = offsets.shape
+        # NumPy's inner loops run over the lines, so a piece gives up nodes before it does those.
+        step = max(1, min(lines, max(self.room // max(nodes, 1), min(self.room, _LEAST_LINES))))
+        width = max(1, self.room // step)
+        for start in range(0, lines, step):
             some = slice(start, start + step)
             chosen = some if rows is None else rows[some]
-            values: dict[Node, Any] = {}
-            for x in plan:
-                if x in functions:
-                    values[x] = functions[x](*[values[arg] for arg in x.args])
-                elif x is OFFSET:
-                    values[x] = np.ascontiguousarray(offsets[some].T)
-                else:
-                    whole = self.still[x]
-                    values[x] = whole if whole.shape[-1] == 1 else whole[..., chosen]
-            result[:, some] = values[plan[-1]]
+            still = {x: self.still[x] for x in plan if x in self.still}
+            values = {x: v if v.shape[-1] == 1 else v[..., chosen] for x, v in still.items()}
+            values = {x: np.ascontiguousarray(v) for x, v in values.items()}
+            for first in range(0, nodes, width):
+                values[OFFSET] = np.ascontiguousarray(offsets[some, first : first + width].T)
+                for x in plan:
+                    if x in functions:
+                        values[x] = functions[x](*[values[arg] for arg in x.args])
+                result[first : first + width, some] = values[plan[-1]]
         return result.T
 
     @property
