@@ -135,6 +135,7 @@ def test_a_fit_works_with_jit_disabled():
     ("ask", "words"),
     [
         (lambda post: post.derive(lambda a: a * 1j), "complex"),
+        (lambda post: jb.compare({1: post, 2: post}, prior=[[1], [1, 2]]), "odds"),
         (lambda post: post.sample(10**13, seed=0), "limit"),
         (lambda post: post.sample(3, seed=0, sites=3), "no parameter 3"),
         (lambda post: post.next_test([{"x": [1.0]}], about=3), "no parameter 3"),

@@ -95,15 +95,14 @@ def log_evidence(solved: Solved) -> float:
 
 
 def probabilities(names: list[Any], evidence: np.ndarray, prior: Any) -> np.ndarray:
-    odds = np.asarray(np.ones(len(names)) if prior is None else prior)
+    given = np.ones(len(names)) if prior is None else prior
     if hasattr(prior, "keys"):
-        odds = np.array([prior[name] for name in names] if set(prior.keys()) == set(names) else [])
-    if not (
-        odds.shape == evidence.shape
-        and odds.dtype.kind in "iuf"
-        and odds.min() >= 0
-        and 0 < odds.sum() < np.inf
-    ):
+        given = [prior[name] for name in names] if set(prior.keys()) == set(names) else []
+    try:
+        odds = np.asarray(given, float)
+    except (TypeError, ValueError):
+        odds = np.empty(0)
+    if not (odds.shape == evidence.shape and odds.min() >= 0 and 0 < odds.sum() < np.inf):
         raise JaxBayesError(
             f"prior must give each of {names} odds of zero or more, not all zero, but is {prior!r}."
         )
