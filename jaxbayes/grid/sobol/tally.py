@@ -117,15 +117,15 @@ class Tally:
         rounding = np.where(self.scale > 0, EPS * np.abs(self.centre) / self.scale, 0)
         self.error = float(self.errors.max() + rounding.max(initial=0))
 
-    def leverage(self, points: np.ndarray) -> np.ndarray:
+    def leverage(self, points: np.ndarray, quantiles: float = 0.0) -> np.ndarray:
         """How much more than its mass each of ``points`` (d, n) counts towards the errors."""
         z = np.nan_to_num((self.z(points) - self._mean[:, None]) / self._scale[:, None])
         z = np.abs(z).clip(max=1e70) / TAIL
         if not self.goal.second:
             return np.hypot(1, z[self.wild[0] == 0].max(axis=0, initial=0))
         z = np.where(self.wild[1, :, None] == 0, z * z, z)
-        # Without a mean, a tail still matters to the outer quantiles.
-        z = np.where(self.wild[0, :, None] == 0, z, np.minimum(z, QUANTILE_LEVERAGE))
+        # Without a mean, a tail matters only to the outer quantiles, and only so much.
+        z = np.where(self.wild[0, :, None] == 0, z, np.minimum(z, quantiles))
         return np.sqrt(1 + (z * z).sum(axis=0))
 
     def emphasis(self, points: np.ndarray) -> np.ndarray:
@@ -135,11 +135,12 @@ class Tally:
         and all the scrambles agree on the same bias.
         """
         logs = np.array([axis.kind == "log" for axis in self.nodes.density.axes])
+        leverage = self.leverage(points, QUANTILE_LEVERAGE)
         if len(self.nodes.mixture.fitted) == 1 or not self.goal.evidence:
-            return self.leverage(points)
+            return leverage
         low, centre, high = np.quantile(self._draws[logs], [0.1, 0.5, 0.9], axis=1, keepdims=True)
         depth = np.nan_to_num((centre - points[logs]) / (high - low)).max(axis=0, initial=0)
-        return np.hypot(self.leverage(points), np.minimum(depth, DEEPEST) ** 3)
+        return np.hypot(leverage, np.minimum(depth, DEEPEST) ** 3)
 
     def log_share(self, points: np.ndarray) -> np.ndarray:
         """The log share of the mass that a node at each of ``points`` (d, n) would have had."""
