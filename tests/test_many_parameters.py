@@ -10,7 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.distributions import constraints
-from scipy import special, stats
+from scipy import integrate, special, stats
 from threadpoolctl import threadpool_info
 
 import jaxbayes as jb
@@ -260,6 +260,36 @@ def test_a_faint_plateau_takes_away_a_mean():
         numpyro.sample("y", dist.Normal(1 / (1 + rate), 0.12), obs=0.5)
 
     assert jb.fit(model)["rate"].mean() == np.inf
+
+
+def test_the_neck_of_a_funnel_is_not_lost():
+    y, shape = np.array([0.3, -0.5, 0.4, 0.9, -0.1]), 0.5 + 0.5 * np.eye(5)
+
+    def model():
+        spread = numpyro.sample("spread", dist.Exponential(2.0))
+        factor = spread * np.linalg.cholesky(shape)
+        level = numpyro.sample("level", dist.MultivariateNormal(np.zeros(5), scale_tril=factor))
+        numpyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    spread = np.linspace(0, 8, 801)
+    mass = [stats.multivariate_normal.pdf(y, cov=np.eye(5) + s * s * shape) for s in spread]
+    mass = mass * stats.expon.pdf(spread, scale=0.5)
+    evidence, first = integrate.simpson([mass, mass * spread], x=spread)
+    fitted = jb.fit(model)
+    assert fitted.log_evidence == pytest.approx(np.log(evidence), abs=AIM)
+    law = fitted["spread"]
+    assert law.mean() == pytest.approx(first / evidence, abs=AIM * law.std())
+
+
+def test_points_are_scattered_where_a_product_rule_gives_up(monkeypatch):
+    monkeypatch.setattr("jaxbayes.solve.place", lambda *_: [(0, jb.AccuracyError("Not traced."))])
+    data = table(20, columns=2)
+    fitted = jb.fit(regression, data)
+
+    assert 1e-6 < fitted.error <= AIM
+    agrees(fitted["beta[0]"], contrast(data, np.eye(2)[0]))
+    with pytest.raises(jb.AccuracyError, match="Not traced"):
+        jb.fit(regression, data, tol=1e-6)
 
 
 def test_switches_among_continuous_parameters():
