@@ -13,6 +13,7 @@ from jaxbayes.density import FLOOR
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.grid.laws import quietly
 from jaxbayes.queries.solved import Solved
+from jaxbayes.solve import MOST_PARAMETERS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,7 +49,14 @@ def _slopes(solved: Solved) -> np.ndarray:
         logs = [part.log_density(points) - centre for part, centre in zip(parts, centres)]
         return np.array([np.where(g > FLOOR, g, 0) * f for g in logs for f in (z, (z * z - 1) / 2)])
 
-    found, error = solved.means(columns, len(usable), 1.0, each=len(COLUMNS))
+    def together(points: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return columns(points, np.arange(len(usable))).reshape(len(COLUMNS) * len(usable), 1, -1)
+
+    if 0 < len(usable) <= MOST_PARAMETERS:  # each pass costs a whole likelihood at every node
+        both = solved.means(together, 1, 1.0, each=len(COLUMNS) * len(usable))
+        found, error = np.reshape(both, (2, len(COLUMNS), -1))
+    else:
+        found, error = solved.means(columns, len(usable), 1.0, each=len(COLUMNS))
     relative = np.where(np.isfinite(found), error / (2 + np.abs(found)), 0)
     solved.accept(relative.max(initial=0), "The sensitivity")
     slopes = np.outer(np.where(sd == 0, 0, np.nan), np.ones(len(COLUMNS)))

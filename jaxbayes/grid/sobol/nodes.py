@@ -85,7 +85,7 @@ class Nodes:
         return points
 
     def batches(
-        self, low: np.ndarray, high: np.ndarray
+        self, low: np.ndarray, high: np.ndarray, width: int = BATCH
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """From one set of sizes to another: parts (n,), points (d, SCRAMBLES, n) and log ratios."""
         for group in self._groups(low, high):
@@ -101,8 +101,8 @@ class Nodes:
                 for piece, own in zip(group, each):
                     self._logs.setdefault(piece, own)
             logs = np.concatenate([self._logs[piece] for piece in group], axis=1)
-            for start in range(0, len(parts), BATCH):
-                some = slice(start, start + BATCH)
+            for start in range(0, len(parts), width):
+                some = slice(start, start + width)
                 yield parts[some], np.ascontiguousarray(points[..., some]), logs[:, some]
 
     def log_volumes(self, sizes: np.ndarray) -> np.ndarray:

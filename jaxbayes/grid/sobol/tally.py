@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbayes.density import Function
 from jaxbayes.grid.peaks import EPS, leading
-from jaxbayes.grid.sobol.nodes import Nodes
+from jaxbayes.grid.sobol.nodes import BATCH, CALL, Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
 from jaxbayes.grid.sobol.sample import Sample, resample
 from jaxbayes.grid.tails import HUGE, LARGEST
@@ -25,6 +25,8 @@ TAIL = 2.5
 """The sds beyond which a node matters more to a second moment than to the mass."""
 QUANTILE_LEVERAGE = 4.0
 """The most that a node counts for in the tail of a quantity that has no mean."""
+FEW_COLUMNS = 48
+"""The most quantities that are worked out for a whole call of the density at once."""
 DEEPEST = 6.0
 """How far below its median a log scale gains emphasis, in widths of its central 80%."""
 
@@ -73,7 +75,9 @@ class Tally:
 
     def extend(self, sizes: np.ndarray) -> None:
         k = len(self.centre)
-        for parts, points, logs in self.nodes.batches(self.sizes, sizes):
+        # A question's function may be as dear as the density, and gains as much from long calls.
+        width = BATCH if self.goal.evidence or k > FEW_COLUMNS else CALL
+        for parts, points, logs in self.nodes.batches(self.sizes, sizes, width):
             weights = np.exp(np.minimum(logs - self.shift, 100))
             # A function need not be defined where there is no mass.
             spare = points.reshape(len(points), -1)[:, logs.argmax(), None, None]
