@@ -22,6 +22,8 @@ _TILE = 1 << 17
 """Nodes in a tile: enough to hide a call, while their accumulators stay in a core's cache."""
 _LEAST_LINES = 16
 """A long line is cut so that a tile has this many, over which the work along it is shared."""
+_LANES = 16
+"""A longer line is padded to a multiple of this, as XLA vectorises some other lengths badly."""
 _SAMPLED_LINES = 16
 
 
@@ -66,8 +68,9 @@ def product_sums(
     shape = tuple(map(len, others))
     count, tile = math.prod(shape), min(runner.room, _TILE * runner.scale)
     width = _even(len(last), tile // min(count, _LEAST_LINES))
-    height = _even(count, tile // width, runner.workers if width == len(last) else 1)
+    width += -width % _LANES if width > _LANES else 0
     across = -(-len(last) // width)
+    height = _even(count, tile // width, runner.workers if across == 1 else 1)
     sampled = min(_SAMPLED_LINES, height) if across == 1 else 0
 
     def job(corner: int) -> Job:
@@ -89,7 +92,7 @@ def product_sums(
                     yield corner, result[1:]
             corners = unsafe
 
-    top, heaviest, sample = FLOOR, -np.inf, np.empty(0)
+    top, heaviest, sample = FLOOR, -np.inf, np.zeros(sampled * width)
     lines, along = np.zeros(count), np.zeros(len(last))
     for corner, sums in results():
         first, start = corner // across * height, corner % across * width
@@ -104,4 +107,5 @@ def product_sums(
             heaviest, sample = sums[0], sums[1 + height + width :]
         if tick:
             tick(len(own_lines) * len(own_along))
-    return top, lines.reshape(shape), along, sample.reshape(sampled, len(last))
+    sample = sample.reshape(sampled, across * width)[:, : len(last)]
+    return top, lines.reshape(shape), along, sample
