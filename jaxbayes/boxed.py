@@ -18,12 +18,12 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Axis
 from jaxbayes.errors import GridWarning, ImpossibleDataError, ImproperPosteriorError, JaxBayesError
+from jaxbayes.grid.explicit.midpoint import Midpoint, Product, Side
+from jaxbayes.grid.explicit.shortfall import coarseness, cut_off
 from jaxbayes.grid.laws import quietly
-from jaxbayes.grid.midpoint import Midpoint, Product, Side
-from jaxbayes.grid.peaks import spread
 from jaxbayes.grid.rule import Grid
-from jaxbayes.grid.search import search
-from jaxbayes.grid.shortfall import coarseness, cut_off
+from jaxbayes.grid.search.find import search
+from jaxbayes.grid.search.peaks import spread
 from jaxbayes.model.target import Target
 from jaxbayes.solve import MOST_PARAMETERS, Tick, solve
 

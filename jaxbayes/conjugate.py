@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxbayes.errors import DataError, ImpossibleDataError, ImproperPosteriorError, JaxBayesError
-from jaxbayes.model.data import clean
+from jaxbayes.model.reading.data import clean
 
 __all__ = ["BinomialPosterior", "NormalInverseGamma", "NormalPosterior", "binomial", "normal"]
 

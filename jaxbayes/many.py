@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxbayes.density import Density
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.grid import slices
 from jaxbayes.grid.lattice import Lattice, Shape
 from jaxbayes.grid.laws import quietly
-from jaxbayes.grid.placed import Placed
+from jaxbayes.grid.placed import slices
+from jaxbayes.grid.placed.grid import Placed
 from jaxbayes.grid.views import View
 from jaxbayes.model.target import Target, stack
 from jaxbayes.posterior import Posterior

@@ -12,12 +12,13 @@ from jaxbayes.errors import (
     JaxBayesError,
     TooManyParametersError,
 )
-from jaxbayes.grid.hints import with_hints
 from jaxbayes.grid.laws import quietly
-from jaxbayes.grid.place import place
+from jaxbayes.grid.nested.tree import first_size
+from jaxbayes.grid.placed.place import place
 from jaxbayes.grid.rule import Grid
-from jaxbayes.grid.search import Found, search
-from jaxbayes.grid.tree import first_size
+from jaxbayes.grid.search.find import search
+from jaxbayes.grid.search.hints import with_hints
+from jaxbayes.grid.search.peaks import Found
 from jaxbayes.grid.views import Counted
 from jaxbayes.groups import Split
 from jaxbayes.model.centres import centres

@@ -15,7 +15,7 @@ from scipy import special as sc
 from scipy import stats
 
 from jaxbayes.dist import Flat
-from jaxbayes.kernel import special
+from jaxbayes.kernel.graph import special
 from jaxbayes.model.target import read
 
 RNG = np.random.default_rng(3)

@@ -1,0 +1,1 @@
+"""What is built on the queries: checks, comparisons, likelihoods and the design of experiments."""

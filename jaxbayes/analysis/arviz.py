@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.kernel.evaluate import Evaluator
+from jaxbayes.kernel.graph.evaluate import Evaluator
 from jaxbayes.queries import checks
 from jaxbayes.queries.solved import Solved
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from jaxbayes.errors import DataError, JaxBayesError
 from jaxbayes.grid.laws import quietly
-from jaxbayes.kernel import graph
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import Node
-from jaxbayes.model.data import clean
-from jaxbayes.model.elements import Elements
+from jaxbayes.kernel.graph import node as graph
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.node import Node
 from jaxbayes.model.functions import user_node
-from jaxbayes.model.outcomes import Forecast, forecasts
-from jaxbayes.model.simulate import simulate
+from jaxbayes.model.predictions.elements import Elements
+from jaxbayes.model.predictions.outcomes import Forecast, forecasts
+from jaxbayes.model.predictions.simulate import simulate
+from jaxbayes.model.reading.data import clean
 from jaxbayes.model.target import Target
 from jaxbayes.queries import checks, derived
 from jaxbayes.queries.predict import Predictor

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxbayes.analysis.loo import leave_one_out
 from jaxbayes.errors import AccuracyError, DataError, ImproperPosteriorError, JaxBayesError
-from jaxbayes.kernel.build import broadcast
-from jaxbayes.kernel.evaluate import Evaluator
+from jaxbayes.kernel.graph.build import broadcast
+from jaxbayes.kernel.graph.evaluate import Evaluator
 from jaxbayes.model.target import Target
 from jaxbayes.queries.solved import Solved
 from jaxbayes.solve import solve

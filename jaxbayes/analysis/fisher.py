@@ -17,12 +17,12 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbayes.analysis.replay import as_graph, replay_at
 from jaxbayes.errors import AccuracyError, JaxBayesError
-from jaxbayes.kernel.build import broadcast, make
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import Node, node
-from jaxbayes.model import supports
-from jaxbayes.model.densities import unvalidated
-from jaxbayes.model.recorder import Term
+from jaxbayes.kernel.graph.build import broadcast, make
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.node import Node, node
+from jaxbayes.model.densities import supports
+from jaxbayes.model.densities.pointwise import unvalidated
+from jaxbayes.model.reading.recorder import Term
 from jaxbayes.model.target import Target
 
 if TYPE_CHECKING:

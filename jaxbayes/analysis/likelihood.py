@@ -18,14 +18,14 @@ from jaxbayes.analysis.fisher import Information, expected_information
 from jaxbayes.density import FLOOR
 from jaxbayes.errors import ImpossibleDataError, JaxBayesError, TooManyParametersError
 from jaxbayes.grid.laws import quietly
-from jaxbayes.grid.peaks import LIMITS, Peaks, admit, leading
-from jaxbayes.grid.search import search
+from jaxbayes.grid.search.find import search
+from jaxbayes.grid.search.peaks import LIMITS, Peaks, admit, leading
 from jaxbayes.grid.views import member
-from jaxbayes.model.data import Model
+from jaxbayes.model.reading.data import Model
 from jaxbayes.model.target import Target, read
 from jaxbayes.queries import checks
-from jaxbayes.queries.marginal import _elementwise
-from jaxbayes.queries.mode import _newton, highest
+from jaxbayes.queries.marginal import elementwise
+from jaxbayes.queries.mode import highest, polish_by_newton
 from jaxbayes.solve import MOST_PARAMETERS, solve_each
 
 __all__ = ["Curve", "Information", "information", "integrated", "profile"]
@@ -59,7 +59,7 @@ class Curve:
 
     def log_ratio(self, value: ArrayLike) -> Any:
         """The log likelihood less its maximum, at a number or an array. It can be -inf."""
-        logs = _elementwise(quietly(self._heights), value, np.nan, np.nan)
+        logs = elementwise(quietly(self._heights), value, np.nan, np.nan)
         return np.minimum(logs - self.log_maximum, 0.0)
 
 
@@ -258,7 +258,7 @@ def _maximised(batch: Target) -> np.ndarray:
     density = batch.tempered(jacobian=0)
     peaks = search(density, np.arange(density.count)).peaks
     best = peaks.take(leading(peaks.which))
-    tops, smooth = _newton(density, best.point, best.frame)
+    tops, smooth = polish_by_newton(density, best.point, best.frame)
     logs = density.log_density(tops.T[:, :, None])[:, 0]
     plain = smooth & best.smooth & (np.bincount(peaks.which) == 1)
     for problem in np.flatnonzero(~plain & (best.height > FLOOR)):

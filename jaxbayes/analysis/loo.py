@@ -15,10 +15,10 @@ from jaxbayes.density import FLOOR
 from jaxbayes.errors import ImproperPosteriorError, JaxBayesError
 from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import quietly
-from jaxbayes.grid.peaks import admit
-from jaxbayes.grid.search import search
+from jaxbayes.grid.search.find import search
+from jaxbayes.grid.search.peaks import admit
 from jaxbayes.grid.views import View
-from jaxbayes.model.elements import Elements
+from jaxbayes.model.predictions.elements import Elements
 from jaxbayes.queries.derived import blocks
 from jaxbayes.queries.solved import Solved, spread_over
 from jaxbayes.solve import solve_each

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import ndtri
 
-from jaxbayes.grid.integrals import Integrals
 from jaxbayes.grid.lattice import STRETCH, stretch
-from jaxbayes.grid.peaks import even_points
+from jaxbayes.grid.placed.integrals import Integrals
+from jaxbayes.grid.search.peaks import even_points
 from jaxbayes.queries.solved import Solved
 from jaxbayes.solve import FEW
 

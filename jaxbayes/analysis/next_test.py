@@ -15,7 +15,7 @@ from jaxbayes.analysis.cells import Cells, cut, entropy, joined
 from jaxbayes.analysis.nesting import Rule, nested_rules, panel_rules
 from jaxbayes.errors import AccuracyError, JaxBayesError
 from jaxbayes.grid.laws import quietly
-from jaxbayes.model.outcomes import forecasts
+from jaxbayes.model.predictions.outcomes import forecasts
 from jaxbayes.queries import checks
 from jaxbayes.queries.derived import blocks
 from jaxbayes.queries.predict import Predictor

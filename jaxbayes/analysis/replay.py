@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from numpyro import handlers
 
-from jaxbayes.kernel.convert import convert, trace
-from jaxbayes.kernel.graph import Node
-from jaxbayes.model.reading import _STATIC_TYPES, LOCK, _Concrete, _unflatten, flatten
+from jaxbayes.kernel.graph.convert import convert, trace
+from jaxbayes.kernel.graph.node import Node
+from jaxbayes.model.reading.trace import LOCK, STATIC_TYPES, Concrete, flatten, unflatten
 from jaxbayes.model.target import Target
 
 Sites = dict[str, dict[str, Any]]
@@ -29,21 +29,21 @@ def replay(target: Target, inputs: Mapping[Node, Any], choose: Callable[[Any], A
         if path in reading.inputs:
             values[path] = inputs[reading.inputs[path]].astype(np.asarray(value).dtype)
         else:
-            values[path] = value.copy().view(_Concrete) if type(value) is np.ndarray else value
+            values[path] = value.copy().view(Concrete) if type(value) is np.ndarray else value
 
     def substitute(site: dict[str, Any]) -> Any:
         if site["type"] != "sample" or site["value"] is not None:
             return None
         return choose(site) if site["name"] in reading.latents else site["fn"].v
 
-    eager = reading.level == len(_STATIC_TYPES)
+    eager = reading.level == len(STATIC_TYPES)
     with (
         jax.ensure_compile_time_eval() if eager else contextlib.nullcontext(),
         handlers.block(),
         handlers.trace() as sites,
         handlers.substitute(substitute_fn=substitute),
     ):
-        target.model(**_unflatten(target.data, values))
+        target.model(**unflatten(target.data, values))
     return sites
 
 

@@ -96,7 +96,7 @@ def first_shape(d: int, aim: float) -> Shape:
 
 
 @lru_cache(maxsize=8)
-def _nodes(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+def unit_nodes(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     """Whitened offsets (d, n) and log volumes (n,)."""
     ticks = shape.ticks()
     z = np.stack(np.meshgrid(*map(stretch, ticks), indexing="ij", copy=False))
@@ -105,7 +105,7 @@ def _nodes(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
 
 
 def offsets(shape: Shape) -> np.ndarray:
-    return _nodes(shape)[0]
+    return unit_nodes(shape)[0]
 
 
 @lru_cache(maxsize=256)
@@ -129,7 +129,7 @@ def evaluated(density: Density, lattice: Lattice) -> Lattice:
 
 
 def _evaluate(density: Density, lattice: Lattice, points: np.ndarray, prune: bool) -> np.ndarray:
-    volume = _nodes(lattice.shape)[1] + np.linalg.slogdet(lattice.frame)[1][:, None]
+    volume = unit_nodes(lattice.shape)[1] + np.linalg.slogdet(lattice.frame)[1][:, None]
     if not prune or len(volume) > 1 or volume.size * density.cost < WORTH_PRUNING:
         return density.log_density(points, lattice.which) + volume
     # Evaluate every other node first. Where all around is empty, a neighbour's value stands in.
@@ -189,7 +189,7 @@ def _beyond(end: np.ndarray, before: np.ndarray) -> np.ndarray:
     return end / np.maximum(before / (end + 1e-300) - 1, 0.01)
 
 
-def _better(shape: Shape, ripple: float, shares: list[np.ndarray], aim: float) -> Shape | None:
+def better_shape(shape: Shape, ripple: float, shares: list[np.ndarray], aim: float) -> Shape | None:
     """The shape that should meet the aim, or None where no lattice of a fair size will."""
     spare = 1e-4 * aim
     extents = np.empty((2, len(shares)))
@@ -258,7 +258,7 @@ def lay(
         grade = np.floor(np.log10(result.error[again]))
         for group in (again[grade == each] for each in np.unique(grade)):
             worst = [share[group].max(axis=0) for share in shares]
-            better = _better(shape, ripple[group].max(), worst, goal[rows[group]].min())
+            better = better_shape(shape, ripple[group].max(), worst, goal[rows[group]].min())
             if better is not None:
                 work.append((rows[group], better, attempt + 1))
             elif len(group) > 1:

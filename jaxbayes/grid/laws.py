@@ -5,11 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxbayes.density import Axis
-from jaxbayes.grid import panels as rule
-from jaxbayes.grid.lines import Lines
-from jaxbayes.grid.roots import roots
-from jaxbayes.grid.rule import Estimate, Law
+from jaxbayes.grid.rule import Law
 from jaxbayes.grid.strands import Crossings
 
 Moments = Callable[[], tuple[float, float, float]]
@@ -19,7 +15,7 @@ quietly = np.errstate(all="ignore")
 OUTLINE_LEVELS = (1 + np.tanh(np.linspace(-5.5, 5.5, 121))) / 2
 
 
-class _Base:
+class BaseLaw:
     discrete = False
 
     def __init__(self, moments: Moments, error: float) -> None:
@@ -44,7 +40,7 @@ class _Base:
         return 1 - self.cdf(x)
 
 
-class DeferredLaw(_Base):
+class DeferredLaw(BaseLaw):
     """A continuous law that is built only when more than its moments are wanted."""
 
     def __init__(self, build: Callable[[], Law], moments: Moments) -> None:
@@ -76,7 +72,7 @@ class DeferredLaw(_Base):
         return self._law.outline()
 
 
-class CrossingLaw(_Base):
+class CrossingLaw(BaseLaw):
     """A continuous law, read off strands."""
 
     def __init__(
@@ -129,7 +125,7 @@ class CrossingLaw(_Base):
         return x, crossings.density(x)
 
 
-class SketchLaw(_Base):
+class SketchLaw(BaseLaw):
     """A rough continuous law, through the sorted values of evenly spread draws."""
 
     def __init__(self, values: np.ndarray, moments: Moments) -> None:
@@ -154,7 +150,7 @@ class SketchLaw(_Base):
         return x, np.tile(np.diff(q[first]) / widths, 2)[index]
 
 
-class AtomLaw(_Base):
+class AtomLaw(BaseLaw):
     """A law on a list of values."""
 
     discrete = True
@@ -184,65 +180,6 @@ class AtomLaw(_Base):
         return self.values, self.weights
 
 
-class IntegerLaw(_Base):
-    """The law of a tree's outermost integer, which may range too widely to list."""
-
-    discrete = True
-
-    def __init__(self, axis: Axis, lines: Lines, moments: Moments, error: float) -> None:
-        super().__init__(moments, error)
-        self.axis, self.panels = axis, lines.panels
-        self.known = rule.nodes(axis, lines.panels)[0]
-        self.terms = np.exp(lines.logs - lines.log_mass[0])
-        mass = lines.shares(lines.sums[0])
-        self.before, self.held = np.cumsum(mass) - mass, np.flatnonzero(mass > 0)
-
-    def _panel(self, k: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.panels.low[1:], k, side="right")
-
-    def _terms(self, panel: np.ndarray, k: np.ndarray) -> np.ndarray:
-        """The probabilities of the integers ``k`` (p, n), which lie in the panels ``panel``."""
-        offset = np.clip(k - self.panels.low[panel, None], 0, self.terms.shape[1] - 1).astype(int)
-        terms = self.terms[panel[:, None], offset]
-        wide = (self.panels.high - self.panels.low)[panel] > rule.NODES
-        if wide.any():
-            terms[wide] = rule.interpolate(
-                self.known[panel[wide]], self.terms[panel[wide]], k[wide]
-            )
-        return np.maximum(terms, 0)
-
-    @quietly
-    def density(self, x: np.ndarray) -> np.ndarray:
-        valid = (x == np.rint(x)) & (x >= self.panels.low[0]) & (x < self.panels.high[-1])
-        k = np.where(valid, x, self.panels.low[0])
-        return np.where(valid, self._terms(self._panel(k), k[:, None])[:, 0], 0)
-
-    @quietly
-    def cdf(self, x: np.ndarray) -> np.ndarray:
-        k, back = np.unique(
-            np.floor(x).clip(self.panels.low[0], self.panels.high[-1] - 1), return_inverse=True
-        )
-        panel = self._panel(k)
-        part = self.panels.take(panel)._replace(high=k + 1)
-        nodes, width = rule.nodes(self.axis, part)
-        mass = (self._terms(panel, nodes) * width * rule.rule(self.axis, part)[..., 0]).sum(axis=1)
-        return np.where(x < self.panels.low[0], 0, np.minimum(self.before[panel] + mass, 1)[back])
-
-    def ppf(self, q: np.ndarray) -> np.ndarray:
-        level = np.clip(q - 1e-12, 1e-300, None)
-        panel = self.held[np.searchsorted(self.before[self.held][1:], np.where(q < 1, level, 2))]
-        found = first_integer(self.cdf, level, self.panels.low[panel], self.panels.high[panel] - 1)
-        endless = (q >= 1) & (self.panels.side[-1] & rule.ABOVE > 0) & (self.terms[-1, -1] > 0)
-        return np.where(endless, self.axis.high, found)
-
-    def outline(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high = self.ppf(np.array([1e-9, 1 - 1e-9]))
-        k = np.arange(low, min(high, low + 4_000) + 1)
-        if k[-1] < high:
-            k = np.union1d(k, self.ppf(np.linspace(0, 1, 301)[1:-1]))
-        return k, self.density(k)
-
-
 def first_integer(
     cdf: Callable[[np.ndarray], np.ndarray], q: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
@@ -255,82 +192,3 @@ def first_integer(
             np.where(reached, middle, high),
         )
     return high
-
-
-class EventLaw(_Base):
-    """A law for when nothing simpler is accurate: each value of its CDF is an integral of its own.
-
-    A rough law says where to start looking for a quantile, and serves for plots.
-    """
-
-    def __init__(
-        self,
-        between: Callable[[float, float], Estimate],
-        rough: CrossingLaw | SketchLaw | AtomLaw,
-        moments: Moments,
-        aim: float,
-    ) -> None:
-        super().__init__(moments, aim)
-        self.between, self.rough, self.aim, self.discrete = between, rough, aim, rough.discrete
-        self._known: dict[tuple[float, float], float] = {}
-
-    def _mass(self, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
-        """The probability of each interval (low, high]."""
-        pairs = list(zip(*np.broadcast_arrays(low, high)))
-        for pair in pairs:
-            if pair not in self._known:
-                mass, error = self.between(*pair)
-                self._known[pair], self._error = float(mass), max(self._error, float(error))
-        return np.array([self._known[pair] for pair in pairs])
-
-    def _smaller_side(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        upper = self.rough.cdf(x) > 0.5
-        return upper, self._mass(np.where(upper, x, -np.inf), np.where(upper, np.inf, x))
-
-    def cdf(self, x: np.ndarray) -> np.ndarray:
-        upper, mass = self._smaller_side(x)
-        return np.where(upper, 1 - mass, mass)
-
-    def sf(self, x: np.ndarray) -> np.ndarray:
-        upper, mass = self._smaller_side(x)
-        return np.where(upper, mass, 1 - mass)
-
-    def density(self, x: np.ndarray) -> np.ndarray:
-        if self.discrete:
-            return np.where(x == np.rint(x), self._mass(x - 0.5, x + 0.5), 0)
-        q = self.rough.cdf(x).clip(0.01, 0.99)
-        half = (self.rough.ppf(q + 0.005) - self.rough.ppf(q - 0.005)) / 100
-        half = np.maximum(half, 1e-9 * np.abs(x) + 1e-300)
-        return self._mass(x - half, x + half) / (2 * half)
-
-    @quietly
-    def ppf(self, q: np.ndarray) -> np.ndarray:
-        result = self.rough.ppf(q)
-        for index in np.flatnonzero((q > 0) & (q < 1)):
-            result[index] = self._quantile(q[index : index + 1], result[index : index + 1])[0]
-        return result
-
-    def _quantile(self, q: np.ndarray, x: np.ndarray) -> np.ndarray:
-        close = self.aim * np.minimum(4 * np.minimum(q, 1 - q), 0.3)
-        gap = self.cdf(x) - q
-        if abs(gap) < close and not self.discrete:
-            return x
-        # Step as the rough law suggests, and then further each time, until the level is passed.
-        step = np.abs(self.rough.ppf(np.clip(q - 1.2 * gap, 0, 1)) - x)
-        least = 1.0 if self.discrete else 1e-7 * np.ptp(self.rough.ppf(np.array([0.1, 0.9])))
-        step = np.maximum(step, least + 1e-15 * np.abs(x) + 1e-300) * (1 if gap < 0 else -1)
-        for _ in range(60):
-            other = self.cdf(x + step) - q
-            if (other < 0) != (gap < 0):
-                break
-            x, gap, step = x + step, other, 3 * step
-        (low, at_low), (high, at_high) = ((x, gap), (x + step, other))[:: 1 if gap < 0 else -1]
-        if self.discrete:
-            return first_integer(self.cdf, q, low + 1, high)
-        width = self.aim * least * 1e7
-        return roots(
-            lambda at, _: self.cdf(at) - q, low, high, at_low, at_high, width=width, height=close
-        )
-
-    def outline(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.rough.outline()

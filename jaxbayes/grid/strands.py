@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxbayes.grid.lines import ragged
+from jaxbayes.grid.nested.lines import ragged
 from jaxbayes.grid.roots import roots
 
 Along = Callable[[np.ndarray, np.ndarray], np.ndarray]

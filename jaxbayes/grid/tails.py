@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Axis, Density, Function
 from jaxbayes.errors import ImproperPosteriorError
-from jaxbayes.grid.climb import climb
-from jaxbayes.grid.peaks import Peaks, admit, spread, triangular, whiten
+from jaxbayes.grid.search.climb import climb
+from jaxbayes.grid.search.peaks import Peaks, admit, spread, triangular, whiten
 from jaxbayes.grid.views import Sections
 
 WALLS = {"linear": 1e80, "log": 300.0, "integer": 1e11}

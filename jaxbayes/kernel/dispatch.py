@@ -20,11 +20,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxbayes.kernel.devices import AXIS, Devices, default_device, place, sharding
-from jaxbayes.kernel.graph import Node, walk
+from jaxbayes.kernel.graph.node import Node, walk
+from jaxbayes.kernel.graph.special import spread
 from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.program import Staged
-from jaxbayes.kernel.special import spread
-from jaxbayes.kernel.tables import padded
+from jaxbayes.kernel.rows.tables import padded
 
 _CALL_NS = 15_000
 """The overhead of one call of compiled code."""

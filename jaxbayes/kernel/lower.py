@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.kernel import special
-from jaxbayes.kernel.graph import BOOL, Node, walk
-from jaxbayes.kernel.ops import ELEMENTWISE, PREDICATES, batch_shape, rearrange
-from jaxbayes.kernel.special import spread, where
+from jaxbayes.kernel.graph import special
+from jaxbayes.kernel.graph.node import BOOL, Node, walk
+from jaxbayes.kernel.graph.ops import ELEMENTWISE, PREDICATES, batch_shape, rearrange
+from jaxbayes.kernel.graph.special import spread, where
 
 _STEP_TERMS = 4096
 """Rows times points in one step of a row sum: enough to hide the loop, and within the cache."""

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.density import FLOOR
-from jaxbayes.kernel.evaluate import operation
-from jaxbayes.kernel.graph import BOOL, Node, walk
+from jaxbayes.kernel.graph.evaluate import operation
+from jaxbayes.kernel.graph.node import BOOL, Node, walk
 from jaxbayes.kernel.program import Staged
 
 _RUNS = 4

@@ -14,9 +14,9 @@ import numpy as np
 
 from jaxbayes.density import FLOOR
 from jaxbayes.kernel.dispatch import Job, Runner, Tile
-from jaxbayes.kernel.graph import Node
+from jaxbayes.kernel.graph.node import Node
+from jaxbayes.kernel.graph.special import spread
 from jaxbayes.kernel.lower import Emitter
-from jaxbayes.kernel.special import spread
 
 _TILE = 1 << 17
 """Nodes in a tile: enough to hide a call, while their accumulators stay in a core's cache."""

@@ -11,11 +11,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import BOOL, FLOAT, Node, copy, node, walk
-from jaxbayes.kernel.ops import ELEMENTWISE
-from jaxbayes.kernel.rows import is_embedded
-from jaxbayes.kernel.tables import capacity
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.node import BOOL, FLOAT, Node, copy, node, walk
+from jaxbayes.kernel.graph.ops import ELEMENTWISE
+from jaxbayes.kernel.rows.algebra import is_embedded
+from jaxbayes.kernel.rows.tables import capacity
 
 KNOBS = 4
 """The first scalars of every kernel are set at run time, with no new data stage."""

@@ -5,10 +5,10 @@ tests is one scalar parameter times data plus data: a change point, or the centr
 The middles of the components of a mixture prior count too, so that a search visits them.
 """
 
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import MAX_DEPTH, ONE, ZERO, core, make
-from jaxbayes.kernel.graph import Node, walk
-from jaxbayes.kernel.margins import clauses
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import MAX_DEPTH, ONE, ZERO, core, make
+from jaxbayes.kernel.graph.margins import clauses
+from jaxbayes.kernel.graph.node import Node, walk
 from jaxbayes.model.plan import Plan
 
 _SIDED = ("lt", "le", "max", "min", "abs", "sign")

@@ -9,10 +9,10 @@ from itertools import islice, zip_longest
 
 import numpy as np
 
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import broadcast
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import Node, walk
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import broadcast
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.node import Node, walk
 from jaxbayes.model.plan import Plan
 from jaxbayes.model.target import Target
 

@@ -8,8 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxbayes.kernel.build import TRUE, ZERO, make
-from jaxbayes.kernel.graph import Node, walk
+from jaxbayes.kernel.graph.build import TRUE, ZERO, make
+from jaxbayes.kernel.graph.node import Node, walk
 
 _WIDEST_LOG = 3.0
 """The prior's width on a log axis is capped here: a wider one has no meaningful sd."""

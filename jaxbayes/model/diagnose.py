@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.errors import DataError, ImpossibleDataError, JaxBayesError
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import FALSE, NAN, broadcast, combine, joint_shape, make, nonzero
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import FLOAT, Node, walk
-from jaxbayes.kernel.margins import clauses
-from jaxbayes.kernel.ops import ELEMENTWISE, REDUCTIONS
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import FALSE, NAN, broadcast, combine, joint_shape, make, nonzero
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.margins import clauses
+from jaxbayes.kernel.graph.node import FLOAT, Node, walk
+from jaxbayes.kernel.graph.ops import ELEMENTWISE, REDUCTIONS
 from jaxbayes.model.plan import Plan
-from jaxbayes.model.reading import flatten, is_active
-from jaxbayes.model.recorder import Term
+from jaxbayes.model.reading.recorder import Term
+from jaxbayes.model.reading.trace import flatten, is_active
 
 Inputs = Mapping[Node, np.ndarray]
 _MASKING = "Remove that row, or mask it with numpyro.handlers.mask."

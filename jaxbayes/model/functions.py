@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.kernel.convert import convert, trace
-from jaxbayes.kernel.graph import Node
+from jaxbayes.kernel.graph.convert import convert, trace
+from jaxbayes.kernel.graph.node import Node
 from jaxbayes.kernel.program import Staged
-from jaxbayes.model.reading import LOCK
-from jaxbayes.model.recorder import Site
+from jaxbayes.model.reading.recorder import Site
+from jaxbayes.model.reading.trace import LOCK
 
 _PIECE = 1 << 17
 """Elements in the widest array of one piece, which then stays in the cache."""

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxbayes.density import Axis
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import ONE, ZERO, broadcast, core, make
-from jaxbayes.kernel.graph import Node, const, leaves, node
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import ONE, ZERO, broadcast, core, make
+from jaxbayes.kernel.graph.node import Node, const, leaves, node
+from jaxbayes.model.changes.held import Held, held_input
 from jaxbayes.model.coordinates import from_range, rough_box, to_range
-from jaxbayes.model.held import Held, held_input
-from jaxbayes.model.reading import Reading
-from jaxbayes.model.recorder import Latent
+from jaxbayes.model.reading.recorder import Latent
+from jaxbayes.model.reading.trace import Reading
 
 
 def scalar_names(name: str, shape: tuple[int, ...]) -> list[str]:

@@ -11,17 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.density import FLOOR, OUTSIDE, VIOLATIONS
-from jaxbayes.kernel import rows, shapes
-from jaxbayes.kernel.build import FALSE, ZERO, broadcast, combine, make, nonzero
-from jaxbayes.kernel.curvature import concave_if
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import FLOAT, Node, node, walk
-from jaxbayes.kernel.margins import clauses, violation
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import FALSE, ZERO, broadcast, combine, make, nonzero
+from jaxbayes.kernel.graph.curvature import concave_if
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.margins import clauses, violation
+from jaxbayes.kernel.graph.node import FLOAT, Node, node, walk
 from jaxbayes.kernel.program import Program, knob
-from jaxbayes.model.held import Held
+from jaxbayes.kernel.rows import algebra as rows
+from jaxbayes.model.changes.held import Held
 from jaxbayes.model.layout import Layout
-from jaxbayes.model.reading import Reading, is_active
-from jaxbayes.model.recorder import Term
+from jaxbayes.model.reading.recorder import Term
+from jaxbayes.model.reading.trace import Reading, is_active
 
 PRIOR, LIKELIHOOD, JACOBIAN, MAGNITUDE = map(knob, range(4))
 """The last knob asks for the size of the parts of the log density, in place of their sum."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.graph import BOOL, Node, walk
-from jaxbayes.kernel.ops import ELEMENTWISE
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.node import BOOL, Node, walk
+from jaxbayes.kernel.graph.ops import ELEMENTWISE
 
 MOST_LEVELS = 16
 """Each costs an integral of its own."""

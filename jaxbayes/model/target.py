@@ -15,26 +15,26 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import broadcast, combine, make
 from jaxbayes.kernel.devices import Devices
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import BOOL, Node, const, node
-from jaxbayes.kernel.margins import margin
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import broadcast, combine, make
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.margins import margin
+from jaxbayes.kernel.graph.node import BOOL, Node, const, node
 from jaxbayes.kernel.program import Program
 from jaxbayes.model import diagnose
 from jaxbayes.model.batch import Batch, stack
 from jaxbayes.model.breaks import break_nodes, is_smooth
-from jaxbayes.model.data import Model
+from jaxbayes.model.changes.held import also_held, held_input, held_values
+from jaxbayes.model.changes.subsets import row_weights, thinning_weights
+from jaxbayes.model.changes.update import extended_source
 from jaxbayes.model.functions import Function, unknown_name, user_node
-from jaxbayes.model.held import also_held, held_input, held_values
 from jaxbayes.model.plan import Options, Plan, plan, weight_input
-from jaxbayes.model.reading import Reading, is_active
-from jaxbayes.model.recorder import Site, Term
-from jaxbayes.model.source import Source, options_for, source_of, sources_of
+from jaxbayes.model.reading.data import Model
+from jaxbayes.model.reading.recorder import Site, Term
+from jaxbayes.model.reading.source import Source, options_for, source_of, sources_of
+from jaxbayes.model.reading.trace import Reading, is_active
 from jaxbayes.model.stepped import is_whole
-from jaxbayes.model.subsets import row_weights, thinning_weights
-from jaxbayes.model.update import extended_source
 
 __all__ = ["Function", "Site", "Target", "read", "read_many", "stack"]
 
@@ -218,7 +218,7 @@ class Target(Batch):
 
     def _changed(self, inputs: Inputs, **options: Any) -> "Target":
         new = plan(self.plan.reading, self.plan.options._replace(**options))
-        return _checked(self.source, new, self.inputs | inputs, self.powers)
+        return checked_target(self.source, new, self.inputs | inputs, self.powers)
 
     def tempered(self, prior: float = 1, likelihood: float = 1, jacobian: float = 1) -> "Target":
         """With parts of the density raised to powers. At likelihood 0 the data rule nothing out."""
@@ -234,7 +234,7 @@ class Target(Batch):
             return self
         new = plan(self.plan.reading, self.plan.options._replace(model_units=wanted))
         known = self.plan.density.results(self._density) if self.count == 1 else {}
-        other = _checked(self.source, new, self.inputs | known, self.powers)
+        other = checked_target(self.source, new, self.inputs | known, self.powers)
         return replace(other, inputs=self.inputs)
 
     def conditioned(self, /, **values: Any) -> "Target":
@@ -287,7 +287,7 @@ class Target(Batch):
                     raise JaxBayesError(f"The new rows add elements to the fixed site {site!r}.")
                 inputs[x] = self.inputs[x]
         options = options._replace(model_units=self.plan.options.model_units)
-        return _checked(source, plan(reading, options), inputs | gaps, self.powers)
+        return checked_target(source, plan(reading, options), inputs | gaps, self.powers)
 
     def check_unchanged(self) -> None:
         """Raise if the model no longer behaves as it did. Call this before running it again."""
@@ -311,7 +311,7 @@ def _restore(
     inputs = reading.bind(source.data) | {
         node("input", (), params, shape): v for params, shape, v in extra
     }
-    return _checked(source, plan(reading, options), inputs, powers)
+    return checked_target(source, plan(reading, options), inputs, powers)
 
 
 def _staged(
@@ -328,7 +328,7 @@ def _staged(
     return Target(*batch, source.devices, source, plan, inputs, powers), errors
 
 
-def _checked(source: Source, plan: Plan, inputs: Inputs, powers: Powers) -> Target:
+def checked_target(source: Source, plan: Plan, inputs: Inputs, powers: Powers) -> Target:
     target, errors = _staged(source, plan, inputs, powers)
     if errors:
         raise errors[min(errors)]
@@ -338,7 +338,7 @@ def _checked(source: Source, plan: Plan, inputs: Inputs, powers: Powers) -> Targ
 def _read(source: Source, reading: Reading) -> Target:
     inputs = reading.bind(source.data)
     options, held = options_for(source, reading, inputs)
-    return _checked(source, plan(reading, options), inputs | held, (1, 1, 1))
+    return checked_target(source, plan(reading, options), inputs | held, (1, 1, 1))
 
 
 def read(

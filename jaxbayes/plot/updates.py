@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 
 from jaxbayes.errors import AccuracyError, JaxBayesError
 from jaxbayes.grid.laws import quietly
-from jaxbayes.kernel import graph
-from jaxbayes.kernel.build import make
+from jaxbayes.kernel.graph import node as graph
+from jaxbayes.kernel.graph.build import make
 from jaxbayes.model.target import Target
 from jaxbayes.plot import outline as shapes
 from jaxbayes.plot import panels

@@ -1,0 +1,1 @@
+"""Answers from a target and its grid: marginals, derived quantities, predictions and draws."""

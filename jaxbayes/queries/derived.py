@@ -10,12 +10,12 @@ from jaxbayes.errors import JaxBayesError
 from jaxbayes.grid.grouped import is_grouped
 from jaxbayes.grid.laws import AtomLaw, DeferredLaw, quietly
 from jaxbayes.grid.rule import Law
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import TRUE
-from jaxbayes.kernel.evaluate import Evaluator
-from jaxbayes.kernel.graph import BOOL, copy, node, walk
-from jaxbayes.model.elements import Elements, element
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import TRUE
+from jaxbayes.kernel.graph.evaluate import Evaluator
+from jaxbayes.kernel.graph.node import BOOL, copy, node, walk
 from jaxbayes.model.functions import Function, user_node
+from jaxbayes.model.predictions.elements import Elements, element
 from jaxbayes.model.stepped import levels_of
 from jaxbayes.queries import checks, sides
 from jaxbayes.queries.marginal import Marginal

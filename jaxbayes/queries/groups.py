@@ -7,15 +7,15 @@ import numpy as np
 
 from jaxbayes.errors import TooManyParametersError
 from jaxbayes.grid.grouped.grid import Grouped
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import ONE, TRUE, broadcast, make
-from jaxbayes.model.elements import VALUE
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import ONE, TRUE, broadcast, make
 from jaxbayes.model.groups.split import split
-from jaxbayes.model.outcomes import Forecast
 from jaxbayes.model.plan import plan
-from jaxbayes.model.reading import _in_rows
-from jaxbayes.model.recorder import Latent, Site, Term
-from jaxbayes.model.target import Target, _checked
+from jaxbayes.model.predictions.elements import VALUE
+from jaxbayes.model.predictions.outcomes import Forecast
+from jaxbayes.model.reading.recorder import Latent, Site, Term
+from jaxbayes.model.reading.trace import in_rows
+from jaxbayes.model.target import Target, checked_target
 from jaxbayes.queries.solved import Solved
 
 
@@ -61,8 +61,10 @@ def _with_latents(target: Target, forecast: Forecast, names: list[str]) -> Targe
         latents[label] = Latent(site.discrete, False, True, leaf, *ends, typical)
         sites[label] = Site(leaf.shape, site.discrete, "latent")
         terms.append(
-            _in_rows(Term(label, "latent", name, False, leaf, log_prob, ONE, TRUE, TRUE, {}))
+            in_rows(Term(label, "latent", name, False, leaf, log_prob, ONE, TRUE, TRUE, {}))
         )
     values = old.values | {f"new {name}": forecast.sites[name].value for name in names}
     new = replace(old, terms=tuple(terms), latents=latents, sites=sites, values=values, derived={})
-    return _checked(target.source, plan(new, target.plan.options), forecast.inputs, target.powers)
+    return checked_target(
+        target.source, plan(new, target.plan.options), forecast.inputs, target.powers
+    )

@@ -82,27 +82,27 @@ class Marginal:
         """The density of a continuous quantity."""
         if self.discrete:
             raise JaxBayesError(f"{self.name!r} is discrete, so it has no density. Use pmf.")
-        return _elementwise(self._law.density, x, 0.0, 0.0)
+        return elementwise(self._law.density, x, 0.0, 0.0)
 
     def pmf(self, k: ArrayLike) -> Any:
         """The probability that a discrete quantity equals ``k``."""
         if not self.discrete:
             raise JaxBayesError(f"{self.name!r} is continuous, so it has no pmf. Use pdf or cdf.")
-        return _elementwise(self._law.density, k, 0.0, 0.0)
+        return elementwise(self._law.density, k, 0.0, 0.0)
 
     def cdf(self, x: ArrayLike) -> Any:
         """The probability of ``x`` or less."""
-        return _elementwise(self._law.cdf, x, 0.0, 1.0)
+        return elementwise(self._law.cdf, x, 0.0, 1.0)
 
     def sf(self, x: ArrayLike) -> Any:
         """The probability of more than ``x``."""
-        return _elementwise(self._law.sf, x, 1.0, 0.0)
+        return elementwise(self._law.sf, x, 1.0, 0.0)
 
     def ppf(self, q: ArrayLike) -> Any:
         """The quantiles, which are ``nan`` for a ``q`` outside 0 to 1."""
         levels = _numbers(q)
         levels = np.where((levels >= 0) & (levels <= 1), levels, np.nan)
-        return _elementwise(self._law.ppf, levels, np.nan, np.nan)
+        return elementwise(self._law.ppf, levels, np.nan, np.nan)
 
     def interval(self, prob: float = 0.95) -> tuple[float, float]:
         """The interval that holds ``prob``, with equal mass on either side of it."""
@@ -144,7 +144,7 @@ def _numbers(x: ArrayLike) -> np.ndarray:
         raise JaxBayesError(f"Expected a number or an array of numbers, not {x!r}.") from None
 
 
-def _elementwise(
+def elementwise(
     method: Callable[[np.ndarray], np.ndarray], x: ArrayLike, below: float, above: float
 ) -> Any:
     """Apply a law's method to the finite elements, and give these values at the infinities."""

@@ -15,8 +15,8 @@ from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.rule import Estimate
 from jaxbayes.grid.tails import DIVERGENT_SHARE
-from jaxbayes.kernel.graph import Node
-from jaxbayes.model.elements import Elements, Inputs
+from jaxbayes.kernel.graph.node import Node
+from jaxbayes.model.predictions.elements import Elements, Inputs
 from jaxbayes.queries import quantiles
 from jaxbayes.queries.derived import blocks
 from jaxbayes.queries.solved import Solved

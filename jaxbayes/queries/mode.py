@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.errors import TooManyParametersError
-from jaxbayes.grid.climb import climb, stencil
 from jaxbayes.grid.laws import quietly
-from jaxbayes.grid.peaks import EPS, LIMITS, admit, distinct, triangular
+from jaxbayes.grid.search.climb import climb, stencil
+from jaxbayes.grid.search.peaks import EPS, LIMITS, admit, distinct, triangular
 from jaxbayes.queries.solved import Solved
 
 MOST_AXES = 40
@@ -104,7 +104,7 @@ def _polish(
     points = points.copy()
     if frame.shape[1]:
         frames = np.repeat(frame[None], len(points), axis=0)
-        tops, smooth = _newton(density, points, frames)
+        tops, smooth = polish_by_newton(density, points, frames)
         points[smooth] = tops[smooth]
         if not smooth.all():
             points[~smooth] = _population(density, points[~smooth], frames[~smooth])
@@ -112,7 +112,7 @@ def _polish(
     return points, density.log_density(points.T)
 
 
-def _newton(
+def polish_by_newton(
     density: Density, points: np.ndarray, frames: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The summits, and which are to be believed: stencils of two sizes agree on their curvature."""

@@ -14,12 +14,12 @@ from jaxbayes.errors import AccuracyError, JaxBayesError, TooManyParametersError
 from jaxbayes.grid.grouped.grid import Grouped
 from jaxbayes.grid.laws import AtomLaw, SketchLaw, quietly
 from jaxbayes.grid.rule import Law
-from jaxbayes.model.elements import element
 from jaxbayes.model.groups.split import MOST_SHARED
-from jaxbayes.model.joint import PREDICTED, joint_target
 from jaxbayes.model.layout import scalar_names
-from jaxbayes.model.outcomes import Forecast, forecasts
-from jaxbayes.model.simulate import simulate
+from jaxbayes.model.predictions.elements import element
+from jaxbayes.model.predictions.joint import PREDICTED, joint_target
+from jaxbayes.model.predictions.outcomes import Forecast, forecasts
+from jaxbayes.model.predictions.simulate import simulate
 from jaxbayes.model.stepped import is_whole, levels_of
 from jaxbayes.queries import checks, derived, groups, summary
 from jaxbayes.queries.marginal import Marginal

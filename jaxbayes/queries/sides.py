@@ -9,12 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxbayes.density import Function
-from jaxbayes.grid.integrals import Integrals
 from jaxbayes.grid.laws import quietly
+from jaxbayes.grid.placed.integrals import Integrals
 from jaxbayes.grid.rule import Estimate
-from jaxbayes.kernel.build import make
-from jaxbayes.kernel.graph import BOOL, Node, const, copy, walk
-from jaxbayes.kernel.margins import margin
+from jaxbayes.kernel.graph.build import make
+from jaxbayes.kernel.graph.margins import margin
+from jaxbayes.kernel.graph.node import BOOL, Node, const, copy, walk
 from jaxbayes.queries.solved import Solved
 
 MOST_BRANCHES = 6

@@ -17,7 +17,7 @@ from numpyro.infer.hmc import hmc
 
 from jaxbayes.analysis.mcmc.jumps import Mixture
 from jaxbayes.analysis.mcmc.potential import Potential
-from jaxbayes.model.reading import LOCK
+from jaxbayes.model.reading.trace import LOCK
 
 WARMUP = {"NUTS": 150, "AIES": 300}
 """Whitening has set the scales, so this only has to reach the mass and tune one step size."""

@@ -17,16 +17,16 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
 from jaxbayes.analysis.replay import as_graph, replay, replay_at
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import TRUE, combine, core, make
-from jaxbayes.kernel.convert import trace
-from jaxbayes.kernel.graph import FLOAT, Node, node
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import TRUE, combine, core, make
+from jaxbayes.kernel.graph.convert import trace
+from jaxbayes.kernel.graph.node import FLOAT, Node, node
 from jaxbayes.kernel.lower import Emitter
 from jaxbayes.kernel.program import Program, Staged
-from jaxbayes.model.densities import unvalidated
+from jaxbayes.model.densities.pointwise import unvalidated
+from jaxbayes.model.densities.supports import elementwise, unwrapped
 from jaxbayes.model.layout import held_input
-from jaxbayes.model.reading import LOCK, is_active
-from jaxbayes.model.supports import elementwise, unwrapped
+from jaxbayes.model.reading.trace import LOCK, is_active
 from jaxbayes.model.target import Function, Target
 
 SCALED = (dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from jaxbayes.grid.grouped.polynomials import calculus
-from jaxbayes.grid.laws import OUTLINE_LEVELS, Moments, _Base, quietly
+from jaxbayes.grid.laws import OUTLINE_LEVELS, BaseLaw, Moments, quietly
 from jaxbayes.grid.roots import roots
 
 LARGEST = 1e150
@@ -124,7 +124,7 @@ class Cells:
         return roots(gap, old, new, at_old, at_new, width=width, height=close)
 
 
-class CellLaw(_Base):
+class CellLaw(BaseLaw):
     """A continuous law. Its error is how far a coarser build of it puts the central quantiles."""
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.density import FLOOR
-from jaxbayes.grid.peaks import EPS, LIMITS
+from jaxbayes.grid.search.peaks import EPS, LIMITS
 from jaxbayes.groups import Sheaf
 
 STENCIL = np.array([-6.0, -1.0, 0.0, 1.0, 6.0])

@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxbayes.grid.grouped.polynomials import log_interpolated
 from jaxbayes.grid.lattice import Lattice, place, stretch
-from jaxbayes.grid.lines import points_of
-from jaxbayes.grid.slices import panel_samples
-from jaxbayes.grid.tree import Tree
+from jaxbayes.grid.nested.lines import points_of
+from jaxbayes.grid.nested.tree import Tree
+from jaxbayes.grid.placed.slices import panel_samples
 
 LOWEST = 300.0
 """Nats below the highest node at which logs are levelled before they are interpolated."""

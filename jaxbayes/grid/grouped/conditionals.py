@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.density import FLOOR
-from jaxbayes.grid import panels as rule
 from jaxbayes.grid.grouped.cells import along, cubic
 from jaxbayes.grid.grouped.clouds import Cloud
 from jaxbayes.grid.grouped.collapsed import Collapsed
 from jaxbayes.grid.grouped.lines import Piece, Work
 from jaxbayes.grid.grouped.polynomials import calculus
 from jaxbayes.grid.lattice import Shape
+from jaxbayes.grid.nested import panels as rule
 
 STEP, DRAW_STEP = 0.38, 0.5
 """Of the first lattice on a line: for answers, and for draws."""

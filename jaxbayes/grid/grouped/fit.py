@@ -16,9 +16,9 @@ from jaxbayes.grid.grouped.joint import Joint
 from jaxbayes.grid.grouped.lines import Integrals
 from jaxbayes.grid.grouped.tally import Rung, Scales, Tally, first_scales
 from jaxbayes.grid.lattice import Lattice
-from jaxbayes.grid.placed import Placed
+from jaxbayes.grid.placed.grid import Placed
 from jaxbayes.grid.rule import Grid
-from jaxbayes.grid.search import Found
+from jaxbayes.grid.search.peaks import Found
 from jaxbayes.groups import Split
 
 BUDGET = 2e10

@@ -8,15 +8,15 @@ import numpy as np
 
 from jaxbayes.density import Function
 from jaxbayes.errors import AccuracyError
-from jaxbayes.grid import draws
 from jaxbayes.grid.grouped import conditionals
 from jaxbayes.grid.grouped.clouds import Cloud
 from jaxbayes.grid.grouped.collapsed import Collapsed
 from jaxbayes.grid.grouped.fit import Rule, Solution, affordable
 from jaxbayes.grid.grouped.joint import NONE, Joint
 from jaxbayes.grid.grouped.means import Means
-from jaxbayes.grid.grouped.mixtures import _sampled
+from jaxbayes.grid.grouped.mixtures import sampled
 from jaxbayes.grid.laws import quietly
+from jaxbayes.grid.placed import draws
 from jaxbayes.grid.rule import Estimate, Grid
 from jaxbayes.grid.tails import DIVERGENT_SHARE
 from jaxbayes.groups import Split
@@ -100,7 +100,7 @@ class Fitted:
     def _sketch(self) -> tuple[np.ndarray, np.ndarray]:
         count = len(self.split.kinds)
         size = int(np.clip(SKETCH_ELEMENTS // count, 64, 4096))
-        kept, weights = _sampled(self.cloud.weights, size // 2, self.aim, 0)
+        kept, weights = sampled(self.cloud.weights, size // 2, self.aim, 0)
         repeats = np.maximum(weights * size / 2, 1).astype(int)
         point = np.arange(len(kept)).repeat(repeats)
         points = self._with_effects(self.cloud.points[:, kept], point, np.random.default_rng(0))

@@ -16,10 +16,10 @@ from jaxbayes.grid.grouped.cells import CellLaw, Cells, along
 from jaxbayes.grid.grouped.clouds import Cloud
 from jaxbayes.grid.grouped.fitted import NO_GROUPS, Fitted
 from jaxbayes.grid.grouped.mixtures import Mixture
-from jaxbayes.grid.integrals import RARE
 from jaxbayes.grid.laws import AtomLaw, DeferredLaw, Moments, quietly
-from jaxbayes.grid.peaks import LIMITS
+from jaxbayes.grid.placed.integrals import RARE
 from jaxbayes.grid.rule import Estimate, Law
+from jaxbayes.grid.search.peaks import LIMITS
 
 LINES_AT_ONCE = 1 << 13
 """Of the groups whose quantiles are found together."""

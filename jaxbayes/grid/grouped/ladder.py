@@ -20,16 +20,15 @@ from jaxbayes.grid.lattice import (
     STRETCH,
     Lattice,
     Shape,
-    _better,
-    _nodes,
+    better_shape,
     first_shape,
     measure,
     stretch,
+    unit_nodes,
     unlaid,
 )
-from jaxbayes.grid.peaks import Peaks, triangular, whiten
-from jaxbayes.grid.place import ONE_PEAK
-from jaxbayes.grid.search import Found
+from jaxbayes.grid.placed.place import ONE_PEAK
+from jaxbayes.grid.search.peaks import Found, Peaks, triangular, whiten
 
 MOST_PEAKS = 6
 RUNGS = 12
@@ -109,7 +108,9 @@ def rungs(
             step *= 0.7 if d < 3 and density.cost < CHEAP else 0.8
         for i, ((_, _, shares), part) in enumerate(zip(seen, portions)):
             goal = min(10 * aim / np.clip(part, 1e-30, 10), 1.0)
-            if (wider := _better(shapes[i], 0.0, [share[0] for share in shares], goal)) is None:
+            if (
+                wider := better_shape(shapes[i], 0.0, [share[0] for share in shares], goal)
+            ) is None:
                 return
             low, high = wider.step * np.array([wider.first, wider.last])
             spare = 0.3 * step if covered else -2.0
@@ -123,7 +124,7 @@ def _summed(
     frames, parts, levers = triangular(peaks.frame), [], []
     for i, (logs, wanted) in enumerate(plans):
         points, lever = lattices[i].points()[:, 0], np.zeros(len(logs))
-        volumes = _nodes(lattices[i].shape)[1] + np.linalg.slogdet(frames[i])[1]
+        volumes = unit_nodes(lattices[i].shape)[1] + np.linalg.slogdet(frames[i])[1]
         volumes = volumes[wanted] + _shares(peaks, frames, points[:, wanted])[i]
         logs[wanted], lever[wanted] = tally.add(points[:, wanted], volumes)
         parts.append((points, logs, wanted))

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.density import FLOOR
-from jaxbayes.grid import panels as rule
 from jaxbayes.grid import tails
 from jaxbayes.grid.grouped.centres import centre
 from jaxbayes.grid.grouped.plane import Plane, PlaneBuilder, divergence, first_panels
 from jaxbayes.grid.lattice import STRETCH, Shape, lay, stretch, unlaid
-from jaxbayes.grid.lines import ragged
-from jaxbayes.grid.nested import Demand
-from jaxbayes.grid.panels import NODES, Panels
-from jaxbayes.grid.peaks import EPS
+from jaxbayes.grid.nested import panels as rule
+from jaxbayes.grid.nested.builder import Demand
+from jaxbayes.grid.nested.lines import ragged
+from jaxbayes.grid.nested.panels import NODES, Panels
+from jaxbayes.grid.search.peaks import EPS
 from jaxbayes.groups import Sheaf
 
 LISTED = 40

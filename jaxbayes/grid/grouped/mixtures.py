@@ -14,7 +14,7 @@ from jaxbayes.grid.grouped import conditionals
 from jaxbayes.grid.grouped.cells import Cells, along
 from jaxbayes.grid.grouped.clouds import Cloud
 from jaxbayes.grid.grouped.joint import ELEMENTS_AT_ONCE, Joint
-from jaxbayes.grid.lines import ragged
+from jaxbayes.grid.nested.lines import ragged
 
 MOST_LINES = 1 << 16
 """Of one group, at the nodes of another. Beyond this the lighter ones are sampled."""
@@ -89,7 +89,7 @@ class Mixture:
         point, other, weights = np.arange(count), np.zeros(count), cloud.weights
         if len(self.groups) == 2:
             others, shares = conditionals.table(self._runs(cloud, 1 - strand, min(fine, 2)), count)
-            kept, weights = _sampled(
+            kept, weights = sampled(
                 (shares * weights[:, None]).ravel(), MOST_LINES // fine, self.aim, seed
             )
             point, other = kept // shares.shape[1], others.flat[kept]
@@ -111,7 +111,7 @@ class Mixture:
         """Each shared point takes a stretch of the sequence in proportion to its weight."""
         count = len(self.groups)
         size = 1 << int(np.log2(np.clip(SCATTERED_ELEMENTS / count, 1024, SCATTERED)))
-        kept, weights = _sampled(cloud.weights, size // 8, self.aim, seed)
+        kept, weights = sampled(cloud.weights, size // 8, self.aim, seed)
         repeats = 2 ** np.floor(np.log2(np.maximum(weights * size, 1))).astype(int)
         # Stretches of 2**k points are evenly spread if they start at a multiple of their length.
         order = np.argsort(-repeats, kind="stable")
@@ -148,9 +148,7 @@ class Mixture:
         return cells, error
 
 
-def _sampled(
-    weights: np.ndarray, most: int, aim: float, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
+def sampled(weights: np.ndarray, most: int, aim: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Up to about ``most`` weights. The light ones are sampled, and take the others' share."""
     least = aim / len(weights) / 10
     while np.minimum(weights / least, 1).sum() > most:

@@ -3,15 +3,14 @@
 import numpy as np
 
 from jaxbayes.density import Axis
-from jaxbayes.grid import panels as rule
 from jaxbayes.grid import tails
 from jaxbayes.grid.grouped.centres import Tops
-from jaxbayes.grid.guide import MARKS
-from jaxbayes.grid.lines import Lines
-from jaxbayes.grid.nested import Builder
-from jaxbayes.grid.panels import ABOVE, BELOW, NODES, Panels
-from jaxbayes.grid.peaks import EPS, Peaks, bounds
-from jaxbayes.grid.search import Found
+from jaxbayes.grid.nested import panels as rule
+from jaxbayes.grid.nested.builder import Builder
+from jaxbayes.grid.nested.guide import MARKS
+from jaxbayes.grid.nested.lines import Lines
+from jaxbayes.grid.nested.panels import ABOVE, BELOW, NODES, Panels
+from jaxbayes.grid.search.peaks import EPS, Found, Peaks, bounds
 from jaxbayes.groups import Sheaf
 
 

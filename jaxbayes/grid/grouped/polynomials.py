@@ -7,7 +7,7 @@ import numpy as np
 from numpy.polynomial.legendre import leggauss
 
 from jaxbayes.grid.lattice import STRETCH, stretch
-from jaxbayes.grid.panels import interpolate
+from jaxbayes.grid.nested.panels import interpolate
 
 STENCIL = 8
 """Wider polynomials would gain little, and carry the steep far tails into the bulk."""

@@ -8,11 +8,22 @@ import numpy as np
 
 from jaxbayes.density import FLOOR
 from jaxbayes.errors import ImproperPosteriorError
-from jaxbayes.grid import search, tails
-from jaxbayes.grid.climb import climb, evolve, newton
+from jaxbayes.grid import tails
 from jaxbayes.grid.grouped.collapsed import Collapsed
-from jaxbayes.grid.peaks import Peaks, admit, distinct, join
-from jaxbayes.grid.search import NEGLIGIBLE, SEARCH_COST, Effort, Found
+from jaxbayes.grid.search.climb import climb, evolve, newton
+from jaxbayes.grid.search.find import SEARCH_COST
+from jaxbayes.grid.search.peaks import (
+    NEGLIGIBLE,
+    Found,
+    Peaks,
+    admit,
+    distinct,
+    join,
+    near_any,
+    weighty,
+)
+from jaxbayes.grid.search.scan import Effort, scan, starts_from
+from jaxbayes.grid.search.surroundings import look_around, note_reach
 
 EFFORT = Effort(scan=64, line=128, starts=8)
 STEPS, ROUNDS = 30, 3
@@ -23,8 +34,8 @@ _ONE = np.zeros(1, int)
 
 def find(density: Collapsed, scout: Collapsed | None = None) -> Found:
     scout = scout or density.thinned(SEARCH_COST)
-    points, values = search._scan(scout, _ONE, EFFORT)
-    peaks = _climbed(scout, *search._starts(scout, _ONE, points, values, EFFORT))
+    points, values = scan(scout, _ONE, EFFORT)
+    peaks = _climbed(scout, *starts_from(scout, _ONE, points, values, EFFORT))
     try:
         check_flat_priors(scout, peaks.point[0])
     except ImproperPosteriorError:
@@ -40,26 +51,26 @@ def find(density: Collapsed, scout: Collapsed | None = None) -> Found:
         peaks = peaks.take(peaks.smooth)
     seen, fresh = [(points, values)], peaks.take(slice(1))
     for _ in range(ROUNDS):
-        rivals, *probes = search._look_around(scout, fresh, EFFORT)
+        rivals, *probes = look_around(scout, fresh, EFFORT)
         seen.append((probes[0], probes[1]))
-        new = np.flatnonzero(~search._near_any(peaks, rivals[1]))[: EFFORT.starts]
+        new = np.flatnonzero(~near_any(peaks, rivals[1]))[: EFFORT.starts]
         if not len(new):
             break
         found = _climbed(scout, *(each[new] for each in rivals))
         found = found.take(found.smooth | (found.height > peaks.height[0] + 1))
-        fresh = found.take(~search._near_any(peaks, found.point)).take(slice(1))
+        fresh = found.take(~near_any(peaks, found.point)).take(slice(1))
         peaks = distinct(join([peaks, found]), 3 * EFFORT.starts)
         if not len(fresh.which):
             break
     if scout is not density:
         # A sample of the groups misjudges the heights, the more so the more groups it stands for.
         margin = NEGLIGIBLE + 0.5 * density.weights.sum()
-        peaks = distinct(climb(density, *search._heaviest(peaks, margin)[:3]), EFFORT.starts)
+        peaks = distinct(climb(density, *weighty(peaks, margin)[:3]), EFFORT.starts)
         density.evaluations += scout.evaluations
-    peaks = search._heaviest(peaks, NEGLIGIBLE)
+    peaks = weighty(peaks, NEGLIGIBLE)
     reach = np.tile(np.array([[np.inf], [-np.inf]]), (1, 1, len(density.axes)))
     everywhere = (np.concatenate(each, axis=-1) for each in zip(*seen))
-    search._note_reach(density, peaks.take(slice(1)), *everywhere, reach)  # type: ignore[call-arg]
+    note_reach(density, peaks.take(slice(1)), *everywhere, reach)  # type: ignore[call-arg]
     return Found(peaks, reach)
 
 

@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 from jaxbayes.grid.grouped.clouds import Cloud
 from jaxbayes.grid.grouped.collapsed import Collapsed
 from jaxbayes.grid.grouped.lines import Integrals
-from jaxbayes.grid.peaks import EPS, Peaks, admit
+from jaxbayes.grid.search.peaks import EPS, Peaks, admit
 from jaxbayes.grid.tails import DIVERGENT_SHARE
 
 REMOTE, NOISY = 50.0, 1e-4

@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from jaxbayes.grid.laws import OUTLINE_LEVELS, Moments, _Base, quietly
-from jaxbayes.grid.peaks import leading
+from jaxbayes.grid.laws import OUTLINE_LEVELS, BaseLaw, Moments, quietly
 from jaxbayes.grid.roots import roots
+from jaxbayes.grid.search.peaks import leading
 from jaxbayes.grid.sobol.points import SCRAMBLES
 from jaxbayes.grid.sobol.tally import CONFIDENCE
 
@@ -177,7 +177,7 @@ def _quantile_error(
     return float(np.minimum(up - middle, middle - down).max(initial=0) / (10 * width or np.inf))
 
 
-class CurveLaw(_Base):
+class CurveLaw(BaseLaw):
     """A continuous law, whose curve is laid when it is first wanted."""
 
     def __init__(self, lay: Callable[[], tuple[Curve, np.ndarray]], moments: Moments) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxbayes.density import FLOOR, Density
-from jaxbayes.grid.peaks import admit
+from jaxbayes.grid.search.peaks import admit
 from jaxbayes.grid.sobol.mixture import PEAK_FREEDOM, Mixture, on_prior
 from jaxbayes.grid.sobol.points import SCRAMBLES, shifts, sobol
 from jaxbayes.grid.sobol.sample import effective, log_sum, temper

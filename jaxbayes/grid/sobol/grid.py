@@ -13,11 +13,12 @@ import numpy as np
 from jaxbayes.density import FLOOR, Density, Family, Function
 from jaxbayes.errors import JaxBayesError
 from jaxbayes.grid import tails
-from jaxbayes.grid.climb import climb
 from jaxbayes.grid.laws import AtomLaw, Moments
-from jaxbayes.grid.peaks import Peaks, admit, bounds, distinct, join, spread
+from jaxbayes.grid.nested.tree import noise_at, nothing
 from jaxbayes.grid.rule import Estimate, Law
-from jaxbayes.grid.search import Found, search
+from jaxbayes.grid.search.climb import climb
+from jaxbayes.grid.search.find import search
+from jaxbayes.grid.search.peaks import Found, Peaks, admit, bounds, distinct, join, spread
 from jaxbayes.grid.sobol.adapt import RATE, adapt
 from jaxbayes.grid.sobol.curve import Curve, CurveLaw, quantiles
 from jaxbayes.grid.sobol.mixture import Mixture
@@ -28,7 +29,6 @@ from jaxbayes.grid.sobol.start import start
 from jaxbayes.grid.sobol.survey import Survey
 from jaxbayes.grid.sobol.tally import CONFIDENCE, Goal, Tally
 from jaxbayes.grid.sobol.threads import serially
-from jaxbayes.grid.tree import noise_at, nothing
 from jaxbayes.grid.views import Counted, Restricted, member
 
 BUDGET, QUESTION_BUDGET = 2e10, 4e9

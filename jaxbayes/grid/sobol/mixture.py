@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxbayes.density import Density
-from jaxbayes.grid.peaks import Peaks
+from jaxbayes.grid.search.peaks import Peaks
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE
 from jaxbayes.grid.sobol.sample import effective, log_sum, temper, thin
 from jaxbayes.grid.sobol.transport import Transport

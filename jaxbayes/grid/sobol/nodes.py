@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.density import FLOOR, Density
-from jaxbayes.grid.peaks import admit
+from jaxbayes.grid.search.peaks import admit
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE, shifts, sobol
 from jaxbayes.grid.sobol.sample import log_sum

@@ -13,9 +13,9 @@ import numpy as np
 from jaxbayes.density import Axis, Density
 from jaxbayes.errors import AccuracyError
 from jaxbayes.grid import tails
-from jaxbayes.grid.climb import newton
-from jaxbayes.grid.peaks import Peaks, admit, distinct, join
-from jaxbayes.grid.search import _heaviest, _mirrors, _near_any
+from jaxbayes.grid.search.climb import newton
+from jaxbayes.grid.search.peaks import Peaks, admit, distinct, join, near_any, weighty
+from jaxbayes.grid.search.surroundings import mirror_maps
 from jaxbayes.grid.sobol.explore import scout
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.sample import log_sum
@@ -40,7 +40,7 @@ def start(density: Density, peaks: Peaks) -> Mixture:
         tails.check_ridge(density, peaks.take(slice(1)))
     elif peaks.smooth.sum() > 1:
         peaks = _with_images(density, peaks)
-    peaks = _heaviest(peaks, FAINT)
+    peaks = weighty(peaks, FAINT)
     mass = np.nan_to_num(peaks.log_mass(), nan=-np.inf)
     order = np.argsort(-mass, kind="stable")
     if log_sum(mass[order[MOST_PARTS:]]) > log_sum(mass) + np.log(SPARED):
@@ -68,7 +68,7 @@ def _relabellings(axes: Sequence[Axis]) -> np.ndarray:
 
 def _with_images(density: Density, peaks: Peaks) -> Peaks:
     d = len(density.axes)
-    maps = np.concatenate([swaps := _relabellings(density.axes), _mirrors(d)])
+    maps = np.concatenate([swaps := _relabellings(density.axes), mirror_maps(d)])
     least, fresh = np.nanmax(peaks.log_mass()) - WEIGHTY, peaks
     while len(peaks.which) <= 2 * MOST_PARTS:
         fresh = fresh.take(fresh.smooth & (fresh.log_mass() > least))
@@ -80,11 +80,11 @@ def _with_images(density: Density, peaks: Peaks) -> Peaks:
         row, image = np.nonzero(density.log_density(images) > fresh.height[:, None] - margin)
         points, frames = images[:, row, image].T, maps[image] @ fresh.frame[row]
         new = np.unique(points.round(12), axis=0, return_index=True)[1][: 16 * MOST_PARTS]
-        new = new[~_near_any(peaks, points[new])]
+        new = new[~near_any(peaks, points[new])]
         if not len(new):
             break
         found = newton(density, fresh.take(row[new])._replace(point=points[new], frame=frames[new]))
-        found = found.take(found.smooth & ~_near_any(peaks, found.point))
+        found = found.take(found.smooth & ~near_any(peaks, found.point))
         fresh = distinct(found, 2 * MOST_PARTS) if len(found.which) else found
         peaks = join([peaks, fresh])
     return peaks.take(np.argsort(-peaks.height, kind="stable"))

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxbayes.grid import tails
-from jaxbayes.grid.peaks import Peaks, spread, triangular
+from jaxbayes.grid.search.peaks import Peaks, spread, triangular
 from jaxbayes.grid.sobol import outskirts
 from jaxbayes.grid.sobol.sample import Sample, joined, log_sum, resample
 from jaxbayes.grid.sobol.tally import Tally

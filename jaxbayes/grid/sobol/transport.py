@@ -14,10 +14,10 @@ import numpy as np
 from scipy.linalg.lapack import dtrtri
 
 from jaxbayes.density import Axis
-from jaxbayes.grid.peaks import EPS, triangular
+from jaxbayes.grid.nested.tree import natural_order
+from jaxbayes.grid.search.peaks import EPS, triangular
 from jaxbayes.grid.sobol.sample import effective
 from jaxbayes.grid.sobol.warps import Steps, Warps
-from jaxbayes.grid.tree import natural_order
 
 SATURATION = 5.0
 """The sds at which a bend levels off, since a polynomial is not to be trusted beyond its points."""

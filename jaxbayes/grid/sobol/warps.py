@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.density import Axis
-from jaxbayes.grid.peaks import bounds
+from jaxbayes.grid.search.peaks import bounds
 from jaxbayes.grid.sobol.sample import effective
 
 STEP = 0.04

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.density import FLOOR, OUTSIDE, VIOLATIONS, Axis
-from jaxbayes.kernel.evaluate import Evaluator, operation
-from jaxbayes.kernel.graph import BOOL, Node, copy, node, walk
+from jaxbayes.kernel.graph.evaluate import Evaluator, operation
+from jaxbayes.kernel.graph.node import BOOL, Node, copy, node, walk
 from jaxbayes.kernel.program import Staged
 
 OFFSET = node("column", (), ("offset",))

@@ -8,11 +8,11 @@ groups are the problems of a batch, and the row algebra applies to each.
 import numpy as np
 
 from jaxbayes.errors import TooManyParametersError
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import MAX_DEPTH, combine, make
-from jaxbayes.kernel.evaluate import Evaluator, operation
-from jaxbayes.kernel.graph import BOOL, FLOAT, Node, node, walk
-from jaxbayes.kernel.ops import ELEMENTWISE, REDUCTIONS
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import MAX_DEPTH, combine, make
+from jaxbayes.kernel.graph.evaluate import Evaluator, operation
+from jaxbayes.kernel.graph.node import BOOL, FLOAT, Node, node, walk
+from jaxbayes.kernel.graph.ops import ELEMENTWISE, REDUCTIONS
 from jaxbayes.model.groups.owners import Owners, written_out
 
 EFFECT = node("latent", (), (("effect",),))

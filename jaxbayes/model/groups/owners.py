@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jaxbayes.kernel import shapes
-from jaxbayes.kernel.build import broadcast, core, is_elementwise, make
-from jaxbayes.kernel.evaluate import Evaluator, operation
-from jaxbayes.kernel.graph import Node, walk
-from jaxbayes.kernel.ops import REDUCTIONS
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import broadcast, core, is_elementwise, make
+from jaxbayes.kernel.graph.evaluate import Evaluator, operation
+from jaxbayes.kernel.graph.node import Node, walk
+from jaxbayes.kernel.graph.ops import REDUCTIONS
 
 NOBODY = -np.inf
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes.kernel.graph import copy, node
+from jaxbayes.kernel.graph.node import copy, node
 from jaxbayes.kernel.program import KNOBS, knob
 from jaxbayes.model.target import Target
 

@@ -13,11 +13,12 @@ import numpy as np
 from jaxbayes.density import Axis
 from jaxbayes.errors import TooManyParametersError
 from jaxbayes.groups import Split
-from jaxbayes.kernel import rows, shapes
-from jaxbayes.kernel.build import ONE, TRUE, ZERO, broadcast, combine, make
-from jaxbayes.kernel.graph import Node, const, walk
-from jaxbayes.kernel.margins import clauses, violation
+from jaxbayes.kernel.graph import shapes
+from jaxbayes.kernel.graph.build import ONE, TRUE, ZERO, broadcast, combine, make
+from jaxbayes.kernel.graph.margins import clauses, violation
+from jaxbayes.kernel.graph.node import Node, const, walk
 from jaxbayes.kernel.program import Program
+from jaxbayes.kernel.rows import algebra as rows
 from jaxbayes.model.batch import Batch
 from jaxbayes.model.coordinates import rough_box, to_range
 from jaxbayes.model.groups.block import OFFSET, Groups, bundle, merged
@@ -26,8 +27,8 @@ from jaxbayes.model.groups.owners import Owners
 from jaxbayes.model.groups.shared import Shared
 from jaxbayes.model.layout import held_input
 from jaxbayes.model.plan import plan
-from jaxbayes.model.recorder import Term
-from jaxbayes.model.target import Target, _checked
+from jaxbayes.model.reading.recorder import Term
+from jaxbayes.model.target import Target, checked_target
 
 MOST_SHARED = 4
 PADDING = 1.6
@@ -113,7 +114,7 @@ class _Splitter:
         reading = replace(whole.reading, terms=terms, latents=others, derived={})
         held = tuple(pair for pair in whole.options.held if pair[0] in others)
         options = whole.options._replace(held=held, weighted=False)
-        shared = _checked(target.source, plan(reading, options), target.inputs, target.powers)
+        shared = checked_target(target.source, plan(reading, options), target.inputs, target.powers)
 
         every = [each for part in parts for each in part]
         sizes = sum((np.diff(each.starts) for each in every), np.zeros(self.count, int))
@@ -292,4 +293,4 @@ def singles(batch: Batch) -> Iterator[Target]:
     else:
         for i in range(batch.count):
             inputs = {x: v[..., i % v.shape[-2], None, :] for x, v in batch.inputs.items()}
-            yield _checked(batch.source, batch.plan, inputs, batch.powers)
+            yield checked_target(batch.source, batch.plan, inputs, batch.powers)

@@ -1,0 +1,1 @@
+"""The textbook midpoint rule, on a box that the user gives."""

@@ -1,0 +1,1 @@
+"""The rule for awkward posteriors of a few parameters: lines within lines, cut into panels."""

@@ -1,0 +1,1 @@
+"""The self-placed grid of a few parameters, and the answers that it gives."""

@@ -1,0 +1,1 @@
+"""Find where the mass lies, before any rule is laid."""

@@ -1,0 +1,1 @@
+"""Changes that make one target from another: more rows, fewer rows, or fixed parameters."""
