@@ -72,7 +72,7 @@ class Guide:
         return split(axis, panels, np.tile(comb, (len(panels.line), 1))) if len(comb) else panels
 
     def _comb(self, level: int) -> np.ndarray:
-        """Further cuts where there are many peaks, since other lines will cross ridges as narrow."""
+        """Further cuts where there are many peaks, as other lines will cross ridges as narrow."""
         true, d = ~self.soft, len(self.order)
         if true.sum() < BUMPY or self.axes[level].kind == "integer" or (d > 2 and level < d - 1):
             return np.empty(0)
