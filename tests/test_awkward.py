@@ -86,6 +86,14 @@ def test_moments_of_a_heavy_tail_exist_exactly_when_they_should(df):
     assert_fit(post, 0.0, x=stats.t(df, 3, 2))
 
 
+def test_a_faint_plateau_under_a_heavy_prior_leaves_no_mean():
+    def model():
+        scale = sample("scale", dist.HalfCauchy(1.0))
+        sample("y", dist.Bernoulli(1e-5 + 0.9 * jnp.exp(-scale)), obs=1)
+
+    assert jb.fit(model)["scale"].mean() == np.inf
+
+
 def test_heavy_tails_that_one_parameter_gives_another():
     def model(y):
         mu, sigma = sample("mu", jb.dist.Flat()), sample("sigma", jb.dist.ScalePrior())

@@ -20,6 +20,8 @@ WALLS = {"linear": 1e80, "log": 300.0, "integer": 1e11}
 LARGEST, HUGE = 1e150, 1e100
 """Where a standardised quantity is clipped, so that it has a square, and where it counts as
 remote."""
+REMOTE, FAINT = 1e4, 1e-7
+"""In the same units: where the far tail begins, and the part of a moment too small to matter."""
 DIVERGENT_SHARE = 0.2
 THIN = 1e7
 """The length of a ridge over its width, above which it is suspected of having no end."""
@@ -117,11 +119,15 @@ def divergence(
     far = np.abs(z) > HUGE
     for end in remote_ends(axes, points, walls(axes)).values():
         far |= end
-    verdicts = []
+    # Where a coordinate ran into its wall but a quantity stayed small, that quantity is at peace.
+    far &= np.abs(z) > REMOTE
+    sizes, verdicts = np.log(np.abs(z)), []
     for power in (1, 2):
-        logs = log_weights + power * np.log(np.abs(z))
+        logs = log_weights + power * sizes
         parts = np.exp(logs - logs.max(axis=1, keepdims=True))
-        remote = np.where(far, parts, 0) / parts.sum(axis=1, keepdims=True)
+        # The slowest divergence may be small beside the bulk, so the far tail is judged alone.
+        tail = np.where(sizes > np.log(REMOTE), parts, 0).sum(axis=1, keepdims=True)
+        remote = np.where(far & (tail > FAINT * parts.sum(axis=1, keepdims=True)), parts / tail, 0)
         up, down = ((remote * (sign * z > 0)).sum(axis=1) for sign in (1, -1))
         signed = np.where(up > 1e-3, np.inf, 0) - np.where(down > 1e-3, np.inf, 0)
         verdicts.append(np.where(up + down > DIVERGENT_SHARE, signed if power == 1 else np.inf, 0))

@@ -14,8 +14,6 @@ BULK = 7.0
 """In median absolute deviations."""
 HEAVY = 0.06
 """The share of a moment from beyond the bulk at which it may well not exist."""
-REMOTE, FAINT = 1e6, 1e-4
-"""In the same units: where the far tail begins, and the part of a moment too small to matter."""
 
 
 class Survey:
@@ -49,12 +47,7 @@ class Survey:
             points, logs = joined((self.points, self.logs), outskirt)
             logs = logs - log_sum(logs)
             tails.check_proper(axes, points, logs, tails.walls(axes))
-            z = tally.z(points)
-            # The slowest divergence may be small beside the bulk, so the far tail is judged alone.
-            tail = np.where(np.abs(z) > REMOTE, z, 0)
-            matters = [np.exp(logs + p * np.log(np.abs(tail))).sum(axis=1) > FAINT for p in (1, 2)]
-            wild = wild + np.where(matters, tails.divergence(axes, points, logs, tail), 0)
-            wild = wild + tails.divergence(axes, points, logs, z)
+            wild = wild + tails.divergence(axes, points, logs, tally.z(points))
         tally.wild = tally.wild + wild
         tally.judge()
 
