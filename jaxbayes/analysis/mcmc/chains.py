@@ -25,6 +25,8 @@ TREE_DEPTH = 8
 ACCEPTANCE = 0.9
 """Above NumPyro's 0.8, since a divergence would spoil the verdict."""
 TILE = 256
+SMALL = 100
+"""With so few terms, optimising the machine code of a chain takes longer than running it."""
 
 
 class Chart(NamedTuple):
@@ -67,6 +69,8 @@ class Programs:
         key = ("mcmc", target.plan.options, tuple(target.inputs))
         self._compiled = target.plan.reading.derived.setdefault(key, {})
         self._closed: Any = None
+        small = sum(term.log_prob.size for term in target.plan.terms) <= SMALL
+        self._options = {"xla_backend_optimization_level": 0} if small else {}
 
     def _call(self, key: Any, function: Callable[..., Any], chart: Chart, *args: Any) -> Any:
         """Run ``function(evaluate, *args)``, where ``evaluate(y)`` lists the density and sites."""
@@ -81,7 +85,7 @@ class Programs:
                 consts = [np.array(const) for const in self._closed.consts]
                 with LOCK:
                     lowered = jax.jit(whole).lower(consts, self._inputs, chart, *args)
-                self._compiled[key] = lowered.compile(), consts
+                self._compiled[key] = lowered.compile(self._options), consts
             executable, consts = self._compiled[key]
             return executable(consts, self._inputs, chart, *args)
 
