@@ -30,7 +30,7 @@ from jaxbayes.solve import MOST_PARAMETERS, Tick, solve
 MOST_NODES = 1_000_000_000
 WARN_ABOVE = 1e-3
 """The error from which a box gets a warning."""
-_SCOUT_COST = 400.0
+_SCOUT_COST = 150.0
 """Nanoseconds an evaluation, to which the rows are thinned to look for peaks outside the box."""
 _FINER = 1.5
 """On a smooth density, this many times the cells about squares the error."""
