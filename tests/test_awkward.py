@@ -142,6 +142,26 @@ def test_slanted_kinks():
     assert_law(post.derive(lambda a, b: a + b), stats.laplace())
 
 
+def test_a_window_whose_ends_pass_many_rows():
+    t = np.random.default_rng(0).uniform(0, 10, 60)
+
+    def model(t):
+        factor("inside", 0.1 * (jnp.abs(t - sample("middle", dist.Uniform(0, 10))) < 0.7).sum())
+
+    ends = np.unique(np.clip([0, 10, *(t - 0.7), *(t + 0.7)], 0, 10))
+    inside = (np.abs(t - (ends[1:] + ends[:-1])[:, None] / 2) < 0.7).sum(axis=1)
+    assert_fit(jb.fit(model, {"t": t}), np.log(np.exp(0.1 * inside) @ np.diff(ends) / 10))
+
+
+def test_the_marginal_of_an_inner_axis_of_a_large_tree():
+    def model():
+        sample("k", dist.DiscreteUniform(1, 400))
+        sample("a", dist.Laplace(0.0, 1.0))
+        sample("b", dist.Normal(2.0, 3.0))
+
+    assert_fit(jb.fit(model), 0.0, b=stats.norm(2, 3))
+
+
 def mixed(weights, means, sds):
     parts = dist.Normal(means, sds).to_event(1)
     sample("x", dist.MixtureSameFamily(dist.Categorical(weights), parts))

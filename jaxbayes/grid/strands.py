@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxbayes.grid.nested.lines import ragged
 from jaxbayes.grid.roots import roots
@@ -52,6 +53,35 @@ class Strands:
             slope = np.maximum(a + x * (b + x * c), 0.05 * flat[index])
             x = np.clip(x - (x * (a + x * (b / 2 + x * c / 3)) - rest) / slope, 0, 1)
         return strand, cell + x
+
+
+class CoarseStrands(Strands):
+    """Strands of few cells, each of which takes a sextic through the samples around it."""
+
+    def __init__(self, samples: np.ndarray) -> None:
+        super().__init__(samples)
+        cells = np.arange(self.cells)
+        self.first = np.clip(2 * cells - 2, 0, samples.shape[1] - 7)
+        x = (self.first[:, None] + np.arange(7)) / 2 - cells[:, None]
+        self.to_powers = np.linalg.inv(x[:, :, None] ** np.arange(7))
+        windows = sliding_window_view(samples, 7, axis=1)[:, self.first]
+        # Down a steep tail a sextic would ring, and there is no mass to be exact about.
+        self.gentle = windows.max(axis=2) < 100 * windows.min(axis=2)
+        finer = np.einsum("scw,cw->sc", windows, (1 / np.arange(1, 8)) @ self.to_powers)
+        self.masses = np.where(self.gentle, finer, self.masses)
+        self.before = np.cumsum(self.masses, axis=1) - self.masses
+
+    def at(self, strand: np.ndarray, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mass, density = super().at(strand, position)
+        cell = np.clip(position.astype(int), 0, self.cells - 1)
+        inside = self.gentle[strand, cell] & (position > cell)
+        strand, cell = np.broadcast_to(strand, cell.shape)[inside], cell[inside]
+        windows = self.samples[strand[:, None], self.first[cell, None] + np.arange(7)]
+        x = position[inside] - cell
+        terms = np.einsum("npw,nw->np", self.to_powers[cell], windows) * x[:, None] ** np.arange(7)
+        mass[inside] = self.before[strand, cell] + x * (terms @ (1 / np.arange(1, 8)))
+        density[inside] = np.maximum(terms.sum(axis=1), 0)
+        return mass, density
 
 
 class Crossings:

@@ -50,6 +50,16 @@ def _line(x: Node, sign_only: bool = True) -> Line | None:
     )
 
 
+def _tested(x: Node) -> list[Node]:
+    """What changes sign where a sided operation changes side. A window, |z| < w, has two ends."""
+    if len(x.args) == 1:
+        return list(x.args)
+    for one, other in (x.args, x.args[::-1]):
+        if core(one).op == "abs" and not other.varies:
+            return [make(op, core(one).args[0], other) for op in ("add", "sub")]
+    return [make("sub", *x.args)]
+
+
 def is_smooth(plan: Plan) -> bool:
     """Whether the density is sure to have no jump or kink inside the ranges of its parameters."""
     ends = [x for latent in plan.reading.latents.values() for x in (latent.low, latent.high) if x]
@@ -75,8 +85,7 @@ def break_nodes(plan: Plan) -> dict[int, list[Node]]:
     roots: dict[Node, list[Node]] = {}
     for x in walk(outputs, lambda x: not x.varies):
         if x.varies and x.op in _SIDED:
-            line = _line(make("sub", *x.args) if len(x.args) == 2 else x.args[0])
-            if line is not None:
+            for line in filter(None, map(_line, _tested(x))):
                 roots.setdefault(line[0], []).append(make("div", make("neg", line[2]), line[1]))
     found: dict[int, list[Node]] = {}
     for block in layout.blocks:

@@ -21,6 +21,8 @@ SLIGHT = 10.0
 """One panel serves a peak with this many nats less mass than the heaviest on any line so far."""
 BUMPY = 5
 """With this many true peaks, the ground between them is not taken to be smooth."""
+MOST_BREAKS = 300
+"""Up to this many are cut at from the start. More wait until a panel's error asks for it."""
 ENUMERATED = 600
 """An integer axis with no more values than this is summed in full."""
 POLISHING_STEPS, REMEMBERED = 8, 128
@@ -42,6 +44,14 @@ class Guide:
         passed = self.mean if len(self.mean) > 1 else self.mean[:0]
         low, high = found.reach[0][:, order]
         self.reach = np.array([np.vstack([low, passed]).min(0), np.vstack([high, passed]).max(0)])
+        # A narrow window between two known breaks could fall between the nodes too.
+        breaks = [np.unique(density.breaks(each)) for each in order]
+        affordable = [
+            MOST_BREAKS if level == 0 or len(order) < 3 else 0 for level in range(len(order))
+        ]
+        self.breaks = [
+            each[: len(each) * (len(each) <= most)] for each, most in zip(breaks, affordable)
+        ]
         self.heaviest = np.full(len(order), -np.inf)
         self.memory: dict[int, tuple[np.ndarray, Peaks]] = {}
         self.climbs = [
@@ -68,7 +78,7 @@ class Guide:
         marks = np.tile(MARKS, (*means.shape, 1))
         marks[line[slight], rank[slight]] = SLIGHT_MARKS
         panels = _between_marks(axis, means, sds, marks, self.reach[:, level])
-        comb = self._comb(level)
+        comb = np.append(self._comb(level), self.breaks[level])
         return split(axis, panels, np.tile(comb, (len(panels.line), 1))) if len(comb) else panels
 
     def _comb(self, level: int) -> np.ndarray:

@@ -23,7 +23,7 @@ from jaxbayes.grid.lattice import (
 from jaxbayes.grid.nested import panels as rule
 from jaxbayes.grid.nested.panels import Panels
 from jaxbayes.grid.nested.tree import Tree, nothing
-from jaxbayes.grid.strands import Along, Crossings, Strands
+from jaxbayes.grid.strands import Along, CoarseStrands, Crossings, Strands
 
 STENCIL = 10
 """The nodes of a lattice line through which its log density is interpolated."""
@@ -71,11 +71,12 @@ def aligned(density: Density, base: Lattice, family: Family, aim: float) -> Iter
     else:
         turn = np.linalg.qr(slope[:, :, None], mode="complete")[0]
         extent = np.full(d, base.shape.step * max(-min(base.shape.first), *base.shape.last))
-        # Mass alone needs fewer nodes than the moments did.
-        step = base.shape.step * (1.25 if density.cost > 1e4 else 1.12)
+        # Mass alone may need fewer nodes than the moments did: worth a try where they are dear.
+        step = base.shape.step * (1.25 if density.cost > 1e4 else 1.0)
         shape = Shape.covering(step, step / 2 - extent, extent - step / 2)
         start = unlaid(base.which, base.centre, base.frame @ turn, shape)
-    return lay(density, start, lambda points, rows: nothing(points), aim)
+    # An error in a CDF moves an outer quantile by many times as much.
+    return lay(density, start, lambda points, rows: nothing(points), aim / 4)
 
 
 def _lines(lattice: Lattice) -> np.ndarray:
@@ -213,13 +214,13 @@ def through_tree(
     kept = np.flatnonzero(mass > (1e-9 / len(mass) if depth else -1))
     if axis.kind == "integer" or len(kept) > MOST_STRANDS:
         return
-    # The errors of many coarse strands cancel.
     cells = int(np.clip(MOST_REFINED / len(kept), 12, CELLS["panel"] / (1 + 3 * bool(depth))))
     panels = lines.panels.take(kept)
     samples = panel_samples(
         panels, lines.logs[kept] - np.maximum(lines.top[kept, None], FLOOR), cells
     )
-    samples *= np.nan_to_num(mass[kept] / Strands(samples).masses.sum(axis=1))[:, None]
+    form = CoarseStrands if depth else Strands
+    samples *= np.nan_to_num(mass[kept] / form(samples).masses.sum(axis=1))[:, None]
     origins = np.repeat(fill[:, None], len(kept), axis=1)
     origins[list(tree.order[:depth])] = lines.outer[:, panels.line]
 
@@ -228,7 +229,7 @@ def through_tree(
         points[tree.order[depth]] = panels.take(strand).at(position / cells)[0]
         return function(points)
 
-    crossings = Crossings(Strands(samples), along, many=depth > 0)
+    crossings = Crossings(form(samples), along, many=depth > 0)
 
     def error_at(x: float) -> float:
         below, error = np.zeros(len(mass)), 0.0
