@@ -124,11 +124,13 @@ def _describe(thing: Any) -> Any:
     return repr(thing)
 
 
-def _work(equation: Any) -> float:
-    """Roughly how many elements an equation computes, counting the steps of its loops."""
-    inner = sum(_work(e) for jaxpr in core.jaxprs_in_params(equation.params) for e in jaxpr.eqns)
+def _work(equation: Any, each: float = 1.0) -> float:
+    """Roughly the nanoseconds that an equation takes, counting the steps of its loops."""
+    # Within a loop, XLA fuses the arithmetic and vectorises it across the points.
+    bodies = core.jaxprs_in_params(equation.params)
+    inner = sum(_work(e, 0.2) for jaxpr in bodies for e in jaxpr.eqns)
     steps = equation.params.get("length", 30 if equation.primitive.name == "while" else 1)
     sizes = [np.prod(getattr(var.aval, "shape", ())) for var in equation.invars]
     size = float(max(sizes, default=1))
     matrix = equation.primitive.name in ("cholesky", "triangular_solve", "lu", "eigh", "svd", "qr")
-    return inner * steps + size * (10 + size**0.5 / 10 if matrix else 1)
+    return inner * steps + size * (10 + size**0.5 / 10 if matrix else each)
