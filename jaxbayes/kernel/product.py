@@ -63,7 +63,7 @@ def _padded(values: np.ndarray, length: int) -> np.ndarray:
 def product_sums(
     runner: Runner, axes: Sequence[np.ndarray], tick: Callable[[int], object] | None = None
 ) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
-    """The sums of the density over the nodes of these axes, as `grid.midpoint.Product` has them."""
+    """The sums of the density over the nodes of these axes, as the explicit rule takes them."""
     *others, last = axes
     shape = tuple(map(len, others))
     count, tile = math.prod(shape), min(runner.room, _TILE * runner.scale)

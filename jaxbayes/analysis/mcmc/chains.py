@@ -70,7 +70,7 @@ class Programs:
         self._compiled = target.plan.reading.derived.setdefault(key, {})
         self._closed: Any = None
         small = sum(term.log_prob.size for term in target.plan.terms) <= SMALL
-        self._options = {"xla_backend_optimization_level": 0} if small else {}
+        self._options: dict[str, Any] = {"xla_backend_optimization_level": 0} if small else {}
 
     def _call(self, key: Any, function: Callable[..., Any], chart: Chart, *args: Any) -> Any:
         """Run ``function(evaluate, *args)``, where ``evaluate(y)`` lists the density and sites."""
