@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbayes.density import Density
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.grid.lattice import Lattice, Shape
+from jaxbayes.grid.lattice import Lattice, first_shape, joined
 from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.placed import slices
 from jaxbayes.grid.placed.grid import Placed
@@ -22,7 +22,7 @@ from jaxbayes.solve import FEW, Tick, solve_each
 if TYPE_CHECKING:
     import pandas as pd
 
-BATCH = 512
+BATCH = 1024
 """Data sets that are solved together: enough to spread the overheads, in little memory."""
 
 
@@ -108,16 +108,19 @@ def _on_lattices(
     batch: _Batch, fitted: dict[int, Posterior], q: np.ndarray
 ) -> list[tuple[int, np.ndarray]]:
     """The summaries that the batch's lattices can give together."""
-    groups: dict[Shape, list[tuple[int, Placed, Lattice]]] = {}
+    groups: dict[Hashable, list[tuple[int, Placed, Lattice]]] = {}
     for problem, position in enumerate(batch.positions):
         grid = fitted[position]._grid if position in fitted else None
         if isinstance(grid, Placed) and isinstance(grid.base, Lattice):
-            groups.setdefault(grid.base.shape, []).append((problem, grid, grid.base))
+            # A group for each rare shape would cost more than laying those of a like size afresh.
+            shape = grid.base.shape
+            usual = shape == first_shape(len(shape.first), grid.aim)
+            key = shape if usual else grid.base.logs.size.bit_length()
+            groups.setdefault(key, []).append((problem, grid, grid.base))
     found = []
-    for shape, members in groups.items():
+    for members in groups.values():
         problems, grids, bases = zip(*members)
-        centre, frame, logs = (np.concatenate([x[field] for x in bases]) for field in (1, 2, 4))
-        lattice = Lattice(np.array(problems), centre, frame, shape, logs)
+        lattice = joined(bases)._replace(which=np.array(problems))
         aim, moments = min(x.goal for x in grids), np.array([(x.mean, x.sd) for x in grids])
         tables = np.empty((len(grids), moments.shape[2], 2 + len(q)))
         tables[:, :, :2] = moments.swapaxes(1, 2)

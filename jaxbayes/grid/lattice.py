@@ -5,8 +5,8 @@ integrand oscillates from node to node, which is the error of a lattice with twi
 cautious for a smooth density, and is still true of one with a kink that nobody has noticed.
 """
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -88,6 +88,7 @@ def place(centre: np.ndarray, frame: np.ndarray, z: np.ndarray) -> np.ndarray:
     return points.transpose(1, 0, 2)
 
 
+@cache
 def first_shape(d: int, aim: float) -> Shape:
     """Just enough for a Gaussian."""
     digits = -np.log10(aim)
@@ -236,35 +237,46 @@ def lay(
     work = [(np.arange(len(start.which)), start.shape, 0)]
     while work:
         rows, shape, attempt = work.pop()
-        nodes = int(np.prod(shape.counts))
-        room = max(1, NODES_AT_ONCE // nodes)
-        if len(rows) > room:
-            work += [(rows[i : i + room], shape, attempt) for i in range(0, len(rows), room)]
+        room = max(1, NODES_AT_ONCE // int(np.prod(shape.counts)))
+        short = []
+        for some in (rows[i : i + room] for i in range(0, len(rows), room)):
+            lattice = start.take(some)._replace(shape=shape)
+            points = lattice.points()
+            if attempt or not lattice.logs.size:
+                lattice = lattice._replace(logs=_evaluate(density, lattice, points, prune))
+            result, ripple, shares = measure(lattice, values(points, some), second)
+            met = result.error <= goal[some]
+            if met.any():
+                which = slice(None) if met.all() else met
+                yield Laid(some[which], lattice.take(which), result.take(which))
+            again = ~met & np.isfinite(result.error)
+            if again.any() and attempt + 1 < ATTEMPTS:
+                short.append([each[again] for each in (some, result.error, ripple, *shares)])
+        if not short:
             continue
-        lattice = start.take(rows)._replace(shape=shape)
-        points = lattice.points()
-        if attempt or not lattice.logs.size:
-            lattice = lattice._replace(logs=_evaluate(density, lattice, points, prune))
-        found = values(points, rows)
-        result, ripple, shares = measure(lattice, found, second)
-        met = result.error <= goal[rows]
-        if met.all():
-            yield Laid(rows, lattice, result)
-            continue
-        if met.any():
-            yield Laid(rows[met], lattice.take(met), result.take(met))
-        again = np.flatnonzero(~met & np.isfinite(result.error) & (attempt + 1 < ATTEMPTS))
         # Problems that fell short by a like amount share their next shape.
-        grade = np.floor(np.log10(result.error[again]))
-        for group in (again[grade == each] for each in np.unique(grade)):
+        rows, error, ripple, *shares = map(np.concatenate, zip(*short))
+        grade = np.floor(np.log10(error))
+        for group in (grade == each for each in np.unique(grade)):
             worst = [share[group].max(axis=0) for share in shares]
             better = better_shape(shape, ripple[group].max(), worst, goal[rows[group]].min())
             if better is not None:
                 work.append((rows[group], better, attempt + 1))
-            elif len(group) > 1:
-                work += [(rows[each : each + 1], shape, attempt + 1) for each in group]
+            elif group.sum() > 1:
+                work += [(each[None], shape, attempt + 1) for each in rows[group]]
 
 
 def unlaid(which: np.ndarray, centre: np.ndarray, frame: np.ndarray, shape: Shape) -> Lattice:
     """Lattices that are yet to be evaluated."""
     return Lattice(which, centre, frame, shape, np.empty((len(which), 0)))
+
+
+def joined(lattices: Sequence[Lattice]) -> Lattice:
+    """One batch. If their shapes differ, it is yet to be evaluated, on one that covers them all."""
+    which, centre, frame, shapes, logs = zip(*lattices)
+    places = np.concatenate(which), np.concatenate(centre), np.concatenate(frame)
+    if len(set(shapes)) == 1:
+        return Lattice(*places, shapes[0], np.concatenate(logs))
+    ends = np.array([step * np.array([first, last]) for step, first, last in set(shapes)])
+    step = min(shape.step for shape in shapes)
+    return unlaid(*places, Shape.covering(step, ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)))
