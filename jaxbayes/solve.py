@@ -114,7 +114,7 @@ def _coupled(target: Target, tol: float | None, tick: Tick | None) -> list[Grid 
     found, few = search(density, np.arange(target.count)), len(target.axes) <= FEW
     for problem, hints in enumerate(map(centres, _hinted(target))):
         found = with_hints(density, found, problem, hints) if len(hints) else found
-    best = found.peaks.take(np.searchsorted(found.peaks.which, np.arange(target.count)))
+    best = found.highest(np.arange(target.count))
     results: dict[int, Grid | JaxBayesError] = {
         int(problem): ImpossibleDataError(target.explain(best.point[problem][:, None]))
         for problem in np.flatnonzero(best.height < FLOOR)

@@ -16,6 +16,7 @@ from jaxbayes.grid.lattice import Lattice, place, stretch
 from jaxbayes.grid.nested.lines import points_of
 from jaxbayes.grid.nested.tree import Tree
 from jaxbayes.grid.placed.slices import panel_samples
+from jaxbayes.grid.sample import joined
 
 LOWEST = 300.0
 """Nats below the highest node at which logs are levelled before they are interpolated."""
@@ -113,14 +114,14 @@ class Cloud:
             parts.append((self.points[:, plain], self.log_weights[plain]))
             for factor in np.unique(factors[factors > 1]):
                 parts += _shifted(lattice, axis, np.flatnonzero(factors == factor), factor)
-        return _joined(parts).heavy(aim / 300)
+        return _normalised(parts).heavy(aim / 300)
 
     def finer(self, values: np.ndarray, factor: int, loss: float) -> "Cloud":
         """With more points on every line along which the values move most."""
         parts = []
         for lattice, (_, at), axis in zip(self.lattices, self._places, self.steepest(values)):
             parts += _shifted(lattice, axis, np.unique(_line_numbers(lattice, at, axis)[0]), factor)
-        return _joined(parts).heavy(loss) if parts else self
+        return _normalised(parts).heavy(loss) if parts else self
 
     def strands(self, values: np.ndarray, factor: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Points (d, lines, n) and log weights along the lines on which the values move most."""
@@ -187,9 +188,9 @@ def _through_panels(tree: Tree, count: int) -> Cloud:
         u = panels.at(np.linspace(1e-9, 1 - 1e-9, 2 * each + 1))[0]
         points = points_of(tree.order, lines.outer[:, panels.line], u).reshape(len(tree.axes), -1)
         parts.append((points, np.log(terms * (mass[rows] / terms.sum(axis=1))[:, None]).ravel()))
-    return _joined(parts)
+    return _normalised(parts)
 
 
-def _joined(parts: list[tuple[np.ndarray, np.ndarray]]) -> Cloud:
-    points, logs = (np.concatenate(each, axis=-1) for each in zip(*parts))
+def _normalised(parts: list[tuple[np.ndarray, np.ndarray]]) -> Cloud:
+    points, logs = joined(*parts)
     return Cloud(points, logs - np.log(np.exp(logs).sum()))

@@ -64,7 +64,6 @@ class Builder:
         self.noise, self.budget = noise, budget
         self.axes = [density.axes[each] for each in order]
         self.guide = Guide(self.density, found, order)
-        self.breaks = [np.unique(density.breaks(each)) for each in order]
         self.summit = float(found.peaks.height[0])
         self.heaviest = np.full(len(order), -np.inf)
         self.evaluations, self.finished = 0, True
@@ -270,7 +269,7 @@ class Builder:
                 u[rows], logs[rows], crest[rows]
             )
 
-        known, breaks = cuts.at_breaks(panels, self.breaks[level])
+        known, breaks = cuts.at_breaks(panels, self.guide.breaks[level])
         if not lines.inner and axis.kind != "integer":
             rows = np.setdiff1d(np.arange(len(u)), known)
             found, at = self._jumps(outer[:, rows], u[rows], logs[rows])

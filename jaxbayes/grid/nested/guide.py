@@ -44,14 +44,7 @@ class Guide:
         passed = self.mean if len(self.mean) > 1 else self.mean[:0]
         low, high = found.reach[0][:, order]
         self.reach = np.array([np.vstack([low, passed]).min(0), np.vstack([high, passed]).max(0)])
-        # A narrow window between two known breaks could fall between the nodes too.
-        breaks = [np.unique(density.breaks(each)) for each in order]
-        affordable = [
-            MOST_BREAKS if level == 0 or len(order) < 3 else 0 for level in range(len(order))
-        ]
-        self.breaks = [
-            each[: len(each) * (len(each) <= most)] for each, most in zip(breaks, affordable)
-        ]
+        self.breaks = [np.unique(density.breaks(each)) for each in order]
         self.heaviest = np.full(len(order), -np.inf)
         self.memory: dict[int, tuple[np.ndarray, Peaks]] = {}
         self.climbs = [
@@ -78,7 +71,10 @@ class Guide:
         marks = np.tile(MARKS, (*means.shape, 1))
         marks[line[slight], rank[slight]] = SLIGHT_MARKS
         panels = _between_marks(axis, means, sds, marks, self.reach[:, level])
-        comb = np.append(self._comb(level), self.breaks[level])
+        comb = self._comb(level)
+        # A narrow window between two known breaks could fall between the nodes too.
+        if len(self.breaks[level]) <= MOST_BREAKS and (level == 0 or len(self.order) < 3):
+            comb = np.append(comb, self.breaks[level])
         return split(axis, panels, np.tile(comb, (len(panels.line), 1))) if len(comb) else panels
 
     def _comb(self, level: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxbayes.grid import tails
 from jaxbayes.grid.lattice import place
 from jaxbayes.grid.nested import panels as rule
 from jaxbayes.grid.nested.builder import Builder, Demand, OutOfBudget
+from jaxbayes.grid.nested.guide import ENUMERATED
 from jaxbayes.grid.nested.lines import Lines, points_of
 from jaxbayes.grid.search.peaks import EPS, Found, Peaks, admit, spread, whiten
 
@@ -66,7 +67,9 @@ def natural_order(axes: Sequence[Axis], outermost: int | None = None) -> tuple[i
 def first_size(axes: Sequence[Axis]) -> float:
     """The nodes of the smallest nested rule over these axes."""
     sizes = [axis.high - axis.low + 1 if axis.kind == "integer" else np.inf for axis in axes]
-    return float(np.prod([size if size <= 600 else 3 * rule.NODES for size in sizes], dtype=float))
+    return float(
+        np.prod([size if size <= ENUMERATED else 3 * rule.NODES for size in sizes], dtype=float)
+    )
 
 
 def noise_at(density: Density, peaks: Peaks) -> np.ndarray:

@@ -6,12 +6,11 @@ import numpy as np
 
 from jaxbayes.density import FLOOR
 from jaxbayes.errors import JaxBayesError
-from jaxbayes.grid import tails
+from jaxbayes.grid import outskirts, tails
 from jaxbayes.grid.lattice import MOST_NODES, Laid, first_shape, lay, stretch, unlaid
 from jaxbayes.grid.nested import tree as trees
 from jaxbayes.grid.placed.grid import Placed
 from jaxbayes.grid.search.peaks import EPS, Found, triangular
-from jaxbayes.grid.sobol import outskirts
 from jaxbayes.grid.views import Counted, member
 
 RIDGE_PEAKS = 8
@@ -55,7 +54,7 @@ def _lattices(
 ) -> Iterator[tuple[Laid, np.ndarray]]:
     """The lattices that converge, with the rounding error of each."""
     peaks, d = found.peaks, len(density.axes)
-    highest = peaks.take(np.searchsorted(peaks.which, peaks.which))
+    highest = found.highest(peaks.which)
     awkward = ~highest.smooth | (highest.height < FLOOR)
     if len(peaks.which) > len(which):
         awkward |= highest.distance(peaks.point) > ONE_PEAK
@@ -63,7 +62,7 @@ def _lattices(
     plain = np.setdiff1d(which, peaks.which[awkward], assume_unique=not awkward.any())
     if d not in MOST_NODES or not len(plain):
         return
-    best = peaks.take(np.searchsorted(peaks.which, plain))
+    best = found.highest(plain)
     noise = trees.noise_at(density, best)
     start = unlaid(plain, best.point, triangular(best.frame), first_shape(d, aim))
 

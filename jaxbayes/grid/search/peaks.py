@@ -118,6 +118,10 @@ class Found(NamedTuple):
     peaks: Peaks  # by problem, then by height
     reach: np.ndarray  # (count, 2, d): the lowest and highest coordinates that may matter
 
+    def highest(self, problems: np.ndarray) -> Peaks:
+        """The highest peak of each of these problems."""
+        return self.peaks.take(np.searchsorted(self.peaks.which, problems))
+
     def of(self, problem: int) -> "Found":
         """One problem's share, as a batch of one."""
         peaks = self.peaks.take(slice(*np.searchsorted(self.peaks.which, [problem, problem + 1])))

@@ -11,10 +11,10 @@ import numpy as np
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.errors import AccuracyError
 from jaxbayes.grid import tails
+from jaxbayes.grid.sample import Sample, effective, joined, log_sum, resample, thin
 from jaxbayes.grid.sobol.explore import STEPS, scout, walk
 from jaxbayes.grid.sobol.mixture import SWEEPS, Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
-from jaxbayes.grid.sobol.sample import Sample, effective, joined, log_sum, resample, thin
 from jaxbayes.grid.sobol.survey import Survey
 from jaxbayes.grid.sobol.tally import Goal, Tally
 

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxbayes.density import FLOOR, Density
+from jaxbayes.grid.sample import effective, log_sum, temper
 from jaxbayes.grid.search.peaks import admit
 from jaxbayes.grid.sobol.mixture import PEAK_FREEDOM, Mixture, on_prior
 from jaxbayes.grid.sobol.points import SCRAMBLES, shifts, sobol
-from jaxbayes.grid.sobol.sample import effective, log_sum, temper
 from jaxbayes.grid.sobol.transport import Transport
 
 STEPS, KEPT_STEPS = 36, (17, 23, 29, 35)

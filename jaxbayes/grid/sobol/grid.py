@@ -16,6 +16,7 @@ from jaxbayes.grid import tails
 from jaxbayes.grid.laws import AtomLaw, Moments
 from jaxbayes.grid.nested.tree import noise_at, nothing
 from jaxbayes.grid.rule import Estimate, Law
+from jaxbayes.grid.sample import Sample, joined
 from jaxbayes.grid.search.climb import climb
 from jaxbayes.grid.search.find import search
 from jaxbayes.grid.search.peaks import Found, Peaks, admit, bounds, distinct, join, spread
@@ -24,7 +25,6 @@ from jaxbayes.grid.sobol.curve import Curve, CurveLaw, quantiles
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.nodes import Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
-from jaxbayes.grid.sobol.sample import Sample, joined
 from jaxbayes.grid.sobol.start import start
 from jaxbayes.grid.sobol.survey import Survey
 from jaxbayes.grid.sobol.tally import CONFIDENCE, Goal, Tally

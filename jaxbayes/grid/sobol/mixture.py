@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxbayes.density import Density
+from jaxbayes.grid.sample import effective, log_sum, temper, thin
 from jaxbayes.grid.search.peaks import Peaks
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE
-from jaxbayes.grid.sobol.sample import effective, log_sum, temper, thin
 from jaxbayes.grid.sobol.transport import Transport
 
 GUARD_SHARES = np.array([0.03, 0.004])

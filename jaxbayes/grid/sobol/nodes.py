@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.density import FLOOR, Density
+from jaxbayes.grid.sample import log_sum
 from jaxbayes.grid.search.peaks import admit
 from jaxbayes.grid.sobol.mixture import Mixture
 from jaxbayes.grid.sobol.points import SCRAMBLES, STRIDE, shifts, sobol
-from jaxbayes.grid.sobol.sample import log_sum
 
 KEPT_COORDINATES = 2**24
 """128 MB of points."""

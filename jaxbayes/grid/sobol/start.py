@@ -13,12 +13,12 @@ import numpy as np
 from jaxbayes.density import Axis, Density
 from jaxbayes.errors import AccuracyError
 from jaxbayes.grid import tails
+from jaxbayes.grid.sample import log_sum
 from jaxbayes.grid.search.climb import newton
 from jaxbayes.grid.search.peaks import Peaks, admit, distinct, join, near_any, weighty
 from jaxbayes.grid.search.surroundings import mirror_maps
 from jaxbayes.grid.sobol.explore import scout
 from jaxbayes.grid.sobol.mixture import Mixture
-from jaxbayes.grid.sobol.sample import log_sum
 
 FAINT = 16.0
 """Nats of mass below the heaviest peak at which another gets no part of its own."""

@@ -4,10 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxbayes.grid import tails
+from jaxbayes.grid import outskirts, tails
+from jaxbayes.grid.sample import Sample, joined, log_sum, resample
 from jaxbayes.grid.search.peaks import Peaks, spread, triangular
-from jaxbayes.grid.sobol import outskirts
-from jaxbayes.grid.sobol.sample import Sample, joined, log_sum, resample
 from jaxbayes.grid.sobol.tally import Tally
 
 BULK = 7.0

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.density import Function
+from jaxbayes.grid.sample import Sample, resample
 from jaxbayes.grid.search.peaks import EPS, leading
 from jaxbayes.grid.sobol.nodes import BATCH, CALL, Nodes
 from jaxbayes.grid.sobol.points import SCRAMBLES
-from jaxbayes.grid.sobol.sample import Sample, resample
 from jaxbayes.grid.tails import HUGE, LARGEST
 
 CONFIDENCE = 4.0

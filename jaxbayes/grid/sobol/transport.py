@@ -15,8 +15,8 @@ from scipy.linalg.lapack import dtrtri
 
 from jaxbayes.density import Axis
 from jaxbayes.grid.nested.tree import natural_order
+from jaxbayes.grid.sample import effective
 from jaxbayes.grid.search.peaks import EPS, triangular
-from jaxbayes.grid.sobol.sample import effective
 from jaxbayes.grid.sobol.warps import Steps, Warps
 
 SATURATION = 5.0

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.density import Axis
+from jaxbayes.grid.sample import effective
 from jaxbayes.grid.search.peaks import bounds
-from jaxbayes.grid.sobol.sample import effective
 
 STEP = 0.04
 KNOTS = STEP * np.arange(-450, 451)

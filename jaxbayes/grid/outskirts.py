@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxbayes.density import FLOOR, Density
 from jaxbayes.grid import tails
+from jaxbayes.grid.sample import Sample, joined
 from jaxbayes.grid.search.climb import newton
 from jaxbayes.grid.search.peaks import Peaks, admit, bounds, spread, triangular
-from jaxbayes.grid.sobol.sample import Sample, joined
 from jaxbayes.grid.views import Sections
 
 DISTANCES = {
