@@ -13,6 +13,7 @@ from jaxbayes.grid.laws import quietly
 from jaxbayes.grid.placed import slices
 from jaxbayes.grid.placed.grid import Placed
 from jaxbayes.grid.views import View
+from jaxbayes.model.centres import centres
 from jaxbayes.model.target import Target, stack
 from jaxbayes.posterior import Posterior
 from jaxbayes.queries import summary
@@ -158,11 +159,17 @@ def solve_many(
     return Posteriors(results, batches)
 
 
+def _names_places(target: Target) -> bool:
+    """Whether the model says where narrow peaks may be, which only a lone search makes use of."""
+    breaks = (target.breaks(axis) for axis in range(len(target._axes)))
+    return any(map(len, breaks)) or len(centres(target)) > 0
+
+
 def _batches(targets: list[Any]) -> Iterator[_Batch]:
     """Only the rules for a few parameters gain from a batch."""
     groups: dict[Hashable, list[int]] = {}
     for position, target in enumerate(targets):
-        if isinstance(target, Target) and len(target._axes) <= FEW:
+        if isinstance(target, Target) and len(target._axes) <= FEW and not _names_places(target):
             groups.setdefault(target.structure, []).append(position)
     for group in groups.values():
         for part in np.array_split(group, -(-len(group) // BATCH)) if len(group) > 1 else ():

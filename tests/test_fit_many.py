@@ -56,3 +56,18 @@ def test_odd_collections():
     assert jb.fit_many(vague_normal, []).summary().empty
     with pytest.raises(jb.JaxBayesError, match="sequence of data sets"):
         jb.fit_many(vague_normal, {"y": [1.0, 2.0]})
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_needle_in_a_mixture_prior_is_found_for_every_data_set(size):
+    means, sds = np.array([[0.0], [0.7]]).repeat(size, 1), np.array([[3.0], [1e-6]])
+
+    def model(y):
+        parts = dist.Normal(means, sds).to_event(1)
+        b = numpyro.sample("b", dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), parts))
+        numpyro.sample("y", dist.Normal(b, 1.0), obs=y)
+
+    readings = np.random.default_rng(0).normal(size=(3, size))
+    for y, post in zip(readings, jb.fit_many(model, [{"y": y} for y in readings])):
+        exact = stats.norm(means, np.hypot(sds, 1)).pdf(y).prod(axis=1).mean()
+        assert post.log_evidence == pytest.approx(np.log(exact), abs=1e-6)
