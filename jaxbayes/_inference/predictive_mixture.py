@@ -34,6 +34,8 @@ NARROW = 0.06
 FLOOR, FAINT, FEW_VALUES = 0.1, 1e-4, 4
 """A density or tail is found relative to FLOOR. In a call for up to FEW_VALUES, one that is below
 FAINT is found again, relative to itself."""
+SMALL, ROUGH_TAIL = 1e-2, 5e-3
+"""So is one below SMALL whose error is over this share of it."""
 TAIL_FLOOR = 5.0
 """In a search for a quantile, the floor is this multiple of its tail's mass. That still leaves the
 normal score within three times the aim."""
@@ -352,8 +354,10 @@ class PredictiveCDF(CDF):
     def _mean(self, aspect: str, x: np.ndarray, unit: float = 1.0) -> np.ndarray:
         members = self._member.repeat(len(x))
         value, error = self._site.mean_of(aspect, members, x, FLOOR * unit)
-        if len(x) <= FEW_VALUES and (faint := value < FAINT * unit).any():
-            value[faint] = self._site.mean_of(aspect, members[faint], x[faint], 0).value
+        faint = value < np.clip(error / ROUGH_TAIL, FAINT * unit, SMALL * unit)
+        if len(x) <= FEW_VALUES and faint.any():
+            again, doubt = self._site.mean_of(aspect, members[faint], x[faint], 0)
+            value[faint] = np.where(np.isfinite(again + doubt), again, value[faint])
         worst = np.nan_to_num(error / np.maximum(value, unit)).max()
         self._site.fitted.accept(worst, "The predictive distribution")
         return np.maximum(value, 0)

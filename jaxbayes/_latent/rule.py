@@ -44,6 +44,7 @@ from jaxbayes._latent.outer import (
     OuterSolver,
     ordinary_is_affordable,
 )
+from jaxbayes._latent.outer_nodes import OuterNodes
 from jaxbayes._latent.tilted import TiltedMeans
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.blas import single_blas_thread
@@ -73,6 +74,8 @@ PROPORTION = 5.0
 """The error of a sampled event is at most this times the root of its mass, times that of a CDF."""
 MOST_REMOTE = 8
 """The means of one call that may each get an integral beyond the nodes, which takes seconds."""
+LINE_REFINEMENTS = 2, 4
+"""Of two inner sums along an index, whose difference is their error."""
 TWO_TAILS = 1e3
 """In typical sizes: a quantity that goes this far on both sides has two heavy tails."""
 SKETCH_ELEMENTS, SKETCH_POINTS = 1 << 19, (64, 4096)
@@ -273,12 +276,28 @@ class LatentRule(Rule):
             joint.used(function),
             float(np.median(np.abs(np.nan_to_num(values)))) or size,
         )
-        if remote.covers(joint, variables) and (
-            result := remote.mean(joint, variables, lambda x: function(x) / unit, affordable)
-        ):
+        if not remote.covers(joint, variables):
+            return self._mean_by_lines(function) or Estimate(rough, np.inf)
+        if result := remote.mean(joint, variables, lambda x: function(x) / unit, affordable):
             return Estimate(result.value * unit, result.error * unit)
         both = min(-values.min(), values.max()) > TWO_TAILS * unit or abs(rough) < size / 2
         return Estimate(np.nan if both else rough * np.inf, 0.0)
+
+    def _mean_by_lines(self, function: Function) -> Estimate | None:
+        """That of a function of one index, with the hyperparameters' nodes placed for it alone."""
+        mixture = self._mixture(function)
+        if mixture.sampled or not self._ordinary:
+            return None
+
+        def inner(theta: np.ndarray) -> np.ndarray:
+            flat = theta.reshape(len(theta), -1)
+            nodes = OuterNodes(flat, np.zeros(flat.shape[1]))
+            lines = (next(mixture.nodes(nodes, refinement, 0)) for refinement in LINE_REFINEMENTS)
+            means = [np.vecdot(line.values, line.weights) for line in lines]
+            return np.nan_to_num(means, posinf=np.inf, neginf=-np.inf).reshape(2, *theta.shape[1:])
+
+        (rough, mean), error = self._ordinary.expect(inner, arbitrary=False)
+        return Estimate(mean, np.nan_to_num(error[1] + abs(mean - rough)))
 
     def covariance(self) -> np.ndarray | None:
         """The mean of the conditional covariance, plus the covariance of the conditional means."""

@@ -26,7 +26,7 @@ def rows(n):
 
 def student(x, y, at, noise):
     best, (squares,), *_ = np.linalg.lstsq(x, y)
-    freedom, leverage = len(y) - 3, at @ np.linalg.solve(x.T @ x, at)
+    freedom, leverage = len(y) - len(at), at @ np.linalg.solve(x.T @ x, at)
     return stats.t(freedom, at @ best, np.sqrt(squares / freedom * (noise + leverage)))
 
 
@@ -116,3 +116,17 @@ def test_a_column_of_zeros_under_a_flat_prior_is_named():
     x, y = rows(10)
     with pytest.raises(jb.ImproperPosteriorError, match=r"'beta\[2\]'"):
         jb.fit(regression, {"x": x * [1, 1, 0], "y": y})
+
+
+@pytest.mark.parametrize("tail", [1e-4, 1e-7])
+def test_the_far_tail_of_a_prediction_from_many_coefficients(tail):
+    def model(x, y=None):
+        beta = sample("beta", jb.dist.Flat(shape=(20,)))
+        sample("y", dist.Normal(x @ beta, sample("sigma", jb.dist.ScalePrior())), obs=y)
+
+    rng = np.random.default_rng(0)
+    x, y, new = rng.normal(size=(40, 20)), rng.normal(size=40), rng.normal(size=20)
+    predicted = jb.fit(model, {"x": x, "y": y}).predict({"x": [new]})["y[0]"]
+    exact = student(x, y, new, 1)
+    assert predicted.sf(exact.isf(tail)) == pytest.approx(tail, rel=5e-3)
+    assert predicted.cdf(exact.ppf(tail)) == pytest.approx(tail, rel=5e-3)

@@ -29,6 +29,8 @@ STEP = 1e-5
 TESTED_NODES, TESTED_WIDTHS, TOLERANCE = 8, np.geomspace(0.3, 4, 12), 1e-3
 """The outer nodes of the test, its moves in sds, and the share of the function's change along the
 line that a move across it may make. The differences err by far less."""
+NEGLIGIBLE = 1e-12
+"""Of the largest change at any node. A tail may underflow at some nodes, and show no line there."""
 
 
 def mixture_of(
@@ -88,12 +90,15 @@ class IndexMixture(LatentMixture):
         draws = self.joint.conditional.sample(theta, point, self.variables, uniforms)
         moves = TESTED_WIDTHS * (draws.reshape(*mean.shape, count) - mean[..., None])
         index = (slope[..., None] * moves).sum(axis=0)
-        along, anywhere, near = (
-            self.at(theta[..., None], mean[..., None] + x)
-            for x in (step[..., None] * index, moves, step[..., None] * [-1, 0, 1])
+        anywhere = self.at(theta[..., None], mean[..., None] + moves)
+        along, beside, near = (
+            self.at(theta[..., None], mean[..., None] + step[..., None] * z)
+            for z in (index, index + TOLERANCE, [-1, 0, 1])
         )
         change = np.ptp(near, axis=-1, keepdims=True) + np.abs(along - near[..., 1:2])
-        return bool((np.abs(anywhere - along) < TOLERANCE * change).all())
+        allowed = TOLERANCE * change + np.abs(beside - along)  # the latter in a steep tail
+        allowed += NEGLIGIBLE * change.max(axis=(-2, -1), keepdims=True)
+        return bool((np.abs(anywhere - along) < allowed).all())
 
     def sketch(self, nodes: OuterNodes) -> Sketch:
         mean, step, _ = self._line(nodes.points)
