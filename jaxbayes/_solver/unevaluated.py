@@ -112,7 +112,8 @@ def around(target: Target, modes: Modes) -> WeightedSample:
     fall = (z * z).sum(axis=0) / 2
     log_wide = fall * (1 - WIDE**-2) - d * np.log(WIDE) + np.log(DRAWS / NARROW_DRAWS - 1)
     # What falls four times as far as the Gaussian, there or on average, has left the mode.
-    near = target.log_density(points) > modes.log_density[0] - 4 * np.maximum(fall, d / 2)
+    logs = target.log_density(points)  # the mode's own height may be that of a subsample
+    near = logs >= logs[0] - 4 * np.maximum(fall, d / 2)
     return WeightedSample(points, -np.logaddexp(0, log_wide)).take(near)
 
 

@@ -314,3 +314,16 @@ def test_impossible_data_are_not_blamed_on_the_box():
 def test_a_far_tail_keeps_its_digits():
     post = jb.fit(lambda: sample("b", dist.Normal()), grid={"b": (-10, 10, 200)})
     assert post["b"].sf(8.0) == pytest.approx(stats.norm.sf(8.0), rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_box_on_so_many_rows_that_its_modes_come_from_a_subsample(seed):
+    def model(x, y):
+        sample("y", dist.StudentT(4, sample("slope", dist.Normal()) * x), obs=y)
+
+    rng = np.random.default_rng(seed)
+    x, y = rng.normal(size=100_000), rng.standard_t(4, size=100_000)
+    post = jb.fit(model, {"x": x, "y": y}, grid={"slope": (-0.04, 0.04, 40)})
+    slopes = np.linspace(-0.039, 0.039, 40)
+    logs = [stats.t.logpdf(y - b * x, 4).sum() + stats.norm.logpdf(b) for b in slopes]
+    assert post.log_evidence == pytest.approx(special.logsumexp(logs) + np.log(0.002), abs=1e-6)
