@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes._core.density import Function
 from jaxbayes._core.limits import WORST_USABLE
 from jaxbayes._inference import branches, checks
 from jaxbayes._inference.fitted import FittedModel
@@ -30,8 +29,6 @@ ROUGHEST = 0.5
 """The relative error above which not even the first digit of a probability is known."""
 ROUGHEST_FROM_DRAWS = 2.0
 """The same for a share of draws, which has such an error if it is of about eight."""
-SOUND_TAIL = 0.05
-"""The relative error up to which a tail that was found as an event replaces that of the CDF."""
 
 
 def marginal(fitted: FittedModel, name: str) -> Marginal:
@@ -55,7 +52,6 @@ def marginal(fitted: FittedModel, name: str) -> Marginal:
             lambda: replace(solution.marginal(row), accept=accept),
             lambda n, rng: target.values(solution.draw(n, rng))[row],
             (solution.mean[row], solution.sd[row]) if known else None,
-            partial(_far_tail, fitted, lambda points: target.values(points)[row]),
         )
     site = target.sites.locate(name)[0]
     if target.sites[site].role == "observed":
@@ -109,27 +105,12 @@ def _distribution(fitted: FittedModel, x: Expression) -> Distribution:
 def of_function(fitted: FittedModel, name: str, function: Expression) -> Marginal:
     x = _scalar(function, "Pick one element, or use expect for the mean of an array.")
     refuse_nan(fitted, x(fitted.solution.probes), repr(name))
+    far_tail = partial(fitted.solution.far_tail, x)
     return Marginal(
         name,
-        lambda: fitted.checked(name, _distribution(fitted, x)),
+        lambda: fitted.checked(name, replace(_distribution(fitted, x), far_tail=far_tail)),
         lambda n, rng: x(fitted.solution.draw(n, rng)),
-        far_tail=partial(_far_tail, fitted, x),
     )
-
-
-def _far_tail(fitted: FittedModel, function: Function, x: float, upper: bool) -> float | None:
-    """The probability of more than x, or else of x or less, if it can be found as a rare event."""
-
-    def margin(points: np.ndarray) -> np.ndarray:
-        return function(points) - x if upper else np.nextafter(x, np.inf) - function(points)
-
-    if fitted.solution.draws:
-        return None
-    try:
-        mass, error = fitted.solution.probability(margin)
-    except AccuracyError:
-        return None
-    return float(mass) if error <= SOUND_TAIL * mass else None
 
 
 def refuse_nan(fitted: FittedModel, values: np.ndarray, what: str) -> None:

@@ -51,11 +51,9 @@ class Marginal:
         find_distribution: Callable[[], Distribution],
         draw: Callable[[int, np.random.Generator], np.ndarray],
         moments: tuple[float, float] | None = None,
-        far_tail: Callable[[float, bool], float | None] | None = None,
     ) -> None:
         self.name, self._find_distribution, self._known_moments = name, find_distribution, moments
         self.draw = draw  # internal: the same as `rvs`, without its checks
-        self._far_tail = far_tail
 
     @cached_property
     def distribution(self) -> Distribution:
@@ -207,7 +205,8 @@ class Marginal:
         Parameters
         ----------
         x : array_like
-            Values of the quantity. Up to eight in a far tail keep their relative accuracy.
+            Values of the quantity. Up to eight in a far tail keep their relative accuracy, down
+            to about 1e-12. A smaller probability may be given as zero.
 
         Returns
         -------
@@ -244,10 +243,10 @@ class Marginal:
     def _tail(self, upper: bool, x: np.ndarray) -> np.ndarray:
         mass = np.array((self.distribution.sf if upper else self.distribution.cdf)(x))
         far = np.flatnonzero(mass < FAR_TAIL)
-        if self._far_tail and 0 < len(far) <= MOST_FAR_TAILS:
+        if (far_tail := self.distribution.far_tail) and 0 < len(far) <= MOST_FAR_TAILS:
             low, high = self.distribution.ppf(np.array([0.0, 1.0]))
             for i in far[(low < x[far]) & (x[far] < high)].tolist():
-                mass[i] = self._far_tail(x[i], upper) or mass[i]
+                mass[i] = far_tail(x[i], upper) or mass[i]
         return mass
 
     def ppf(self, q: ArrayLike) -> Any:

@@ -7,8 +7,8 @@ the `Solution`, which refines its rule as far as that needs, and finds any tail 
 the elements of a site are worked on together.
 """
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from jaxbayes._inference.fitted import FittedModel
+from jaxbayes._inference.marginal import MOST_FAR_TAILS
 from jaxbayes._model.elements import Elements
 from jaxbayes._model.expression import Expression
 from jaxbayes._numerics.arrays import blocks
@@ -31,11 +32,9 @@ LISTED, UNLISTED = 0.99, 1e-9
 """A table is long enough once it holds the first mass, and its upper half less than the second."""
 NARROW = 0.06
 """Noise below this share of the predictive spread, for each axis, makes a CDF too like a step."""
-FLOOR, FAINT, FEW_VALUES = 0.1, 1e-4, 4
-"""A density or tail is found relative to FLOOR. In a call for up to FEW_VALUES, one that is below
-FAINT is found again, relative to itself."""
-SMALL, ROUGH_TAIL = 1e-2, 5e-3
-"""So is one below SMALL whose error is over this share of it."""
+FLOOR, FAINT, ROUGH_TAIL = 0.1, 1e-4, 5e-3
+"""A density or tail is found relative to FLOOR. In a call for a few values, one that is below FAINT,
+or whose error is over ROUGH_TAIL of it, is found again, relative to itself."""
 TAIL_FLOOR = 5.0
 """In a search for a quantile, the floor is this multiple of its tail's mass. That still leaves the
 normal score within three times the aim."""
@@ -146,6 +145,15 @@ class PredictiveMixtures:
             floor,
             len(x) if x.ndim > 1 else 0,
         )
+
+    def small_mean_of(self, aspects: Sequence[str], member: np.ndarray, x: np.ndarray) -> Estimate:
+        """Like `mean_of` for the first aspect at one value, with no floor. The others guide it."""
+
+        def log_term(aspect: str, points: np.ndarray) -> np.ndarray:
+            logs = self[aspect](points.reshape(len(points), 1, -1), member, x)
+            return np.fmax(logs, -np.inf).reshape(points.shape[1:])
+
+        return self.solution.mean_of_exp(*(partial(log_term, aspect) for aspect in aspects))
 
     @ignore_fp_errors
     def rough_mean_of(self, aspect: str, members: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -351,41 +359,40 @@ class PredictiveCDF(CDF):
         ]
         return float((np.concatenate(errors) / _normal_density(CENTRAL)).max() / QUANTILE_ALLOWANCE)
 
-    def _mean(self, aspect: str, x: np.ndarray, unit: float = 1.0) -> np.ndarray:
-        members = self._member.repeat(len(x))
-        value, error = self._site.mean_of(aspect, members, x, FLOOR * unit)
-        faint = value < np.clip(error / ROUGH_TAIL, FAINT * unit, SMALL * unit)
-        if len(x) <= FEW_VALUES and faint.any():
-            again, doubt = self._site.mean_of(aspect, members[faint], x[faint], 0)
-            value[faint] = np.where(np.isfinite(again + doubt), again, value[faint])
+    def _mean(self, aspects: Sequence[str], x: np.ndarray, unit: float = 1.0) -> np.ndarray:
+        """That of the first aspect. The rule resolves the others along with it."""
+        site, units = self._site, np.array([unit, 1, 1])[: len(aspects), None]
+
+        def terms(points: np.ndarray, index: np.ndarray) -> np.ndarray:
+            members = self._member.repeat(len(index))
+            return (
+                np.array([site.terms(a, points, members, x[index]) for a in aspects])
+                / units[..., None]
+            )
+
+        means, errors = site.solution.means(terms, len(x), FLOOR, len(aspects))
+        value, error = means[0] * unit, errors.max(axis=0) * unit
+        faint = value < np.maximum(error / ROUGH_TAIL, FAINT * unit)
+        for i in np.flatnonzero(faint).tolist() if len(x) <= MOST_FAR_TAILS else ():
+            again = site.small_mean_of(aspects, self._member, x[i : i + 1])
+            if np.isfinite(again.value) and again.error < max(error[i], again.value):
+                value[i], error[i] = again
         worst = np.nan_to_num(error / np.maximum(value, unit)).max()
-        self._site.fitted.accept(worst, "The predictive distribution")
+        site.fitted.accept(worst, "The predictive distribution")
         return np.maximum(value, 0)
 
     def density(self, x: np.ndarray) -> np.ndarray:
         if self.atom is not None:  # the family gives a probability there
             x = np.where(x == self.atom, -just_below(-x), x)
-        site, unit = self._site, 1 / max(self._guess.spread[0], self.discrete)
-        if self._guess.noise_share[0] > NARROW:
-            return self._mean("log_prob", x, unit)
-
         # A spike can fall between all the nodes. The step of the CDF beside it cannot be missed.
-        def spike_and_step(points: np.ndarray, index: np.ndarray) -> np.ndarray:
-            members = self._member.repeat(len(index))
-            spike, step = (
-                site.terms(a, points, members, x[index]) for a in ("log_prob", "log_cdf")
-            )
-            return np.array([spike / unit, step])
-
-        value, error = site.solution.means(spike_and_step, len(x), FLOOR, 2)
-        site.fitted.accept(error.max(), "The predictive distribution")
-        return np.maximum(value[0], 0) * unit
+        steps = () if self._guess.noise_share[0] > NARROW else ("log_cdf", "log_sf")
+        return self._mean(("log_prob", *steps), x, 1 / max(self._guess.spread[0], self.discrete))
 
     def cdf(self, x: np.ndarray) -> np.ndarray:
-        return np.minimum(self._mean("log_cdf", x), 1)
+        return np.minimum(self._mean(["log_cdf"], x), 1)
 
     def sf(self, x: np.ndarray) -> np.ndarray:
-        return np.minimum(self._mean("log_sf", x), 1)
+        return np.minimum(self._mean(["log_sf"], x), 1)
 
     def ppf(self, q: np.ndarray) -> np.ndarray:
         return with_ends(q, lambda q: self._site.ppf(self._member.repeat(len(q)), q), self._end)

@@ -34,7 +34,7 @@ from jaxbayes._latent.conditional import Conditional
 from jaxbayes._latent.density import MarginalDensity, SharedTerms
 from jaxbayes._latent.gaussian.conditional import GaussianConditional
 from jaxbayes._latent.gaussian.leverages import leverages
-from jaxbayes._latent.gaussian.single_index import mixture_of
+from jaxbayes._latent.gaussian.single_index import index_mixture, mixture_of
 from jaxbayes._latent.joint import JointPosterior, scalar_rows
 from jaxbayes._latent.means import LatentMeans, rows_of
 from jaxbayes._latent.mixtures import LatentMixture, ScatteredMixture
@@ -44,7 +44,6 @@ from jaxbayes._latent.outer import (
     OuterSolver,
     ordinary_is_affordable,
 )
-from jaxbayes._latent.outer_nodes import OuterNodes
 from jaxbayes._latent.tilted import TiltedMeans
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.blas import single_blas_thread
@@ -74,8 +73,6 @@ PROPORTION = 5.0
 """The error of a sampled event is at most this times the root of its mass, times that of a CDF."""
 MOST_REMOTE = 8
 """The means of one call that may each get an integral beyond the nodes, which takes seconds."""
-LINE_REFINEMENTS = 2, 4
-"""Of two inner sums along an index, whose difference is their error."""
 TWO_TAILS = 1e3
 """In typical sizes: a quantity that goes this far on both sides has two heavy tails."""
 SKETCH_ELEMENTS, SKETCH_POINTS = 1 << 19, (64, 4096)
@@ -271,33 +268,34 @@ class LatentRule(Rule):
         """A mean whose integrand has its mode beyond the nodes, or else has none and diverges."""
         from jaxbayes._latent import remote
 
-        joint, values = self._joint, function(self.nodes().points)
-        variables, unit = (
-            joint.used(function),
-            float(np.median(np.abs(np.nan_to_num(values)))) or size,
-        )
+        joint, variables = self._joint, self._joint.used(function)
         if not remote.covers(joint, variables):
-            return self._mean_by_lines(function) or Estimate(rough, np.inf)
+            return Estimate(rough, np.inf)
+        values = function(self.nodes().points)
+        unit = float(np.median(np.abs(np.nan_to_num(values)))) or size
         if result := remote.mean(joint, variables, lambda x: function(x) / unit, affordable):
             return Estimate(result.value * unit, result.error * unit)
         both = min(-values.min(), values.max()) > TWO_TAILS * unit or abs(rough) < size / 2
         return Estimate(np.nan if both else rough * np.inf, 0.0)
 
-    def _mean_by_lines(self, function: Function) -> Estimate | None:
-        """That of a function of one index, with the hyperparameters' nodes placed for it alone."""
-        mixture = self._mixture(function)
-        if mixture.sampled or not self._ordinary:
+    @single_blas_thread()
+    def mean_of_exp(self, log_function: Function) -> Estimate | None:
+        """That of a function of one index, with all the nodes placed for it alone."""
+        joint = self._joint
+        lines = index_mixture(joint, log_function, joint.used(log_function), self.aim)
+        if lines is None:
             return None
 
         def inner(theta: np.ndarray) -> np.ndarray:
-            flat = theta.reshape(len(theta), -1)
-            nodes = OuterNodes(flat, np.zeros(flat.shape[1]))
-            lines = (next(mixture.nodes(nodes, refinement, 0)) for refinement in LINE_REFINEMENTS)
-            means = [np.vecdot(line.values, line.weights) for line in lines]
-            return np.nan_to_num(means, posinf=np.inf, neginf=-np.inf).reshape(2, *theta.shape[1:])
+            means = lines.means_of_exp(theta.reshape(len(theta), np.prod(theta.shape[1:])))
+            return means.reshape(2, *theta.shape[1:])
 
-        (rough, mean), error = self._ordinary.expect(inner, arbitrary=False)
-        return Estimate(mean, np.nan_to_num(error[1] + abs(mean - rough)))
+        if self._ordinary:
+            (mean, rough), (error, _) = self._ordinary.expect(inner, arbitrary=False)
+        else:
+            mean, rough = inner(joint.nodes.points) @ joint.nodes.weights
+            error = abs(inner(joint.coarse.points)[0] @ joint.coarse.weights - mean)
+        return Estimate(mean, error + abs(mean - rough))
 
     def covariance(self) -> np.ndarray | None:
         """The mean of the conditional covariance, plus the covariance of the conditional means."""

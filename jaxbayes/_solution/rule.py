@@ -124,6 +124,10 @@ class Rule(ABC):
 
     # What follows has a general form in `Solution`. A rule gives its own where that is quicker.
 
+    def mean_of_exp(self, log_function: Function) -> Estimate | None:
+        """The mean of a positive scalar that is given by its log, however small it is."""
+        return None
+
     @property
     def modes(self) -> Modes | None:
         """Places in the bulk with their shapes, through which to look for a function's poles."""

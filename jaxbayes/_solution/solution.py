@@ -26,6 +26,7 @@ from jaxbayes._tails.failures import Failures
 from jaxbayes._tails.poles import poles
 from jaxbayes._tails.remote_moments import remote_verdicts
 from jaxbayes._univariate.base import Distribution, Moments
+from jaxbayes.errors import AccuracyError
 
 Columns = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Maps points (d, 1, n) and indices (k,) to quantities (k, n), or to groups (each, k, n)."""
@@ -48,6 +49,8 @@ CONSTANT = 1e-9
 """A quantity whose spread is below this share of its size is constant, up to rounding."""
 LEAST_SCAN_UNIT = 1e-100
 """Far from a spike its values all but underflow. In units of those, its top would overflow."""
+SOUND_TAIL = 0.05
+"""The relative error up to which a tail that was found as an event replaces that of the CDF."""
 UNSEEN_NODES = 8.0
 """A small sample may have missed a region that holds the mass of this many of its nodes."""
 
@@ -243,6 +246,19 @@ class Solution:
             (value, error), more = self.rule.expect(integrand), more + spikes.mass
         return Estimate(value + divergent, error + more)
 
+    @ignore_fp_errors
+    def mean_of_exp(self, log_function: Function, *guides: Function) -> Estimate:
+        """The mean of a positive scalar that is given by its log, to the aim relative to itself.
+
+        A rule that might miss it refines for the exponentials of the ``guides`` too.
+        """
+        if self.failures is None and (found := self.rule.mean_of_exp(log_function)):
+            return found
+        value, error = self.expect(
+            lambda at: np.exp([f(at) for f in (log_function, *guides)]), arbitrary=False
+        )
+        return Estimate(value[0], error[0])
+
     def means(
         self,
         columns: Columns,
@@ -383,6 +399,20 @@ class Solution:
             error = error + np.exp(logs[event(points) > 0]).sum()
         return Estimate(np.minimum(mass, 1), error)
 
+    def far_tail(self, function: Function, x: float, upper: bool) -> float | None:
+        """The mass of more than x, or else of x or less, if it can be found as a rare event."""
+
+        def margin(points: np.ndarray) -> np.ndarray:
+            return function(points) - x if upper else np.nextafter(x, np.inf) - function(points)
+
+        if self.draws:
+            return None
+        try:
+            mass, error = self.probability(margin)
+        except AccuracyError:
+            return None
+        return float(mass) if error <= SOUND_TAIL * mass else None
+
     @ignore_fp_errors
     def within(self, event: Function, function: Function) -> Estimate:
         """The means of k quantities that count as zero outside an event, or NaN at a pole."""
@@ -413,6 +443,7 @@ class Solution:
             lambda: self.rule.cdf(self._quantity(function, discrete, scalar)),
             lambda: Moments(float(self.mean[scalar]), float(self.sd[scalar]), error),
             self.least_error,
+            far_tail=partial(self.far_tail, function),
         )
 
     def distribution(self, function: Function, *, discrete: bool = False) -> Distribution:
@@ -422,7 +453,10 @@ class Solution:
             return (discrete and result.estimated_cdf.moments) or self.moments(function)
 
         result = Distribution(
-            lambda: self.rule.cdf(self._quantity(function, discrete)), moments, self.least_error
+            lambda: self.rule.cdf(self._quantity(function, discrete)),
+            moments,
+            self.least_error,
+            far_tail=partial(self.far_tail, function),
         )
         return result
 

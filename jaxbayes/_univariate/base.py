@@ -83,6 +83,8 @@ class Distribution:
     """That of the fit, which no answer improves on."""
     accept: Callable[[float, str], None] = lambda error, part: None
     """Raises if the error of one part, which it names, is too large for that part to be given."""
+    far_tail: Callable[[float, bool], float | None] | None = None
+    """The mass above a value, or else up to it, if that can be found relative to itself."""
 
     @staticmethod
     def known(cdf: CDF, moments: Moments | None = None) -> "Distribution":

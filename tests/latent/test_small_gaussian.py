@@ -118,15 +118,20 @@ def test_a_column_of_zeros_under_a_flat_prior_is_named():
         jb.fit(regression, {"x": x * [1, 1, 0], "y": y})
 
 
-@pytest.mark.parametrize("tail", [1e-4, 1e-7])
-def test_the_far_tail_of_a_prediction_from_many_coefficients(tail):
+@pytest.mark.parametrize(
+    ("count", "columns", "leverage"), [(40, 20, 1), (40, 20, 30), (12, 3, 1), (30, 2, 300)]
+)
+def test_the_far_tail_of_a_prediction_keeps_its_digits(count, columns, leverage):
     def model(x, y=None):
-        beta = sample("beta", jb.dist.Flat(shape=(20,)))
+        beta = sample("beta", jb.dist.Flat(shape=(columns,)))
         sample("y", dist.Normal(x @ beta, sample("sigma", jb.dist.ScalePrior())), obs=y)
 
     rng = np.random.default_rng(0)
-    x, y, new = rng.normal(size=(40, 20)), rng.normal(size=40), rng.normal(size=20)
+    x, y = rng.normal(size=(count, columns)), rng.normal(size=count)
+    new = leverage * rng.normal(size=columns)
     predicted = jb.fit(model, {"x": x, "y": y}).predict({"x": [new]})["y[0]"]
-    exact = student(x, y, new, 1)
-    assert predicted.sf(exact.isf(tail)) == pytest.approx(tail, rel=5e-3)
-    assert predicted.cdf(exact.ppf(tail)) == pytest.approx(tail, rel=5e-3)
+    exact, tails = student(x, y, new, 1), np.array([1e-4, 1e-7, 1e-12])
+    np.testing.assert_allclose(predicted.sf(exact.isf(tails)), tails, rtol=5e-3)
+    np.testing.assert_allclose(predicted.cdf(exact.ppf(tails)), tails, rtol=5e-3)
+    at = exact.isf(tails[:2])
+    np.testing.assert_allclose(predicted.pdf(at), exact.pdf(at), rtol=5e-3)

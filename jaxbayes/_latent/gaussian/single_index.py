@@ -31,18 +31,28 @@ TESTED_NODES, TESTED_WIDTHS, TOLERANCE = 8, np.geomspace(0.3, 4, 12), 1e-3
 line that a move across it may make. The differences err by far less."""
 NEGLIGIBLE = 1e-12
 """Of the largest change at any node. A tail may underflow at some nodes, and show no line there."""
+REACH, ZOOMS, DEPTH = 40.0, (33, 33, 33, 257), 18.0
+"""For a tiny mean: the sds beyond which a normal density underflows, the nodes of each pass along
+the line, and the nats below its top at which a pass ends the range of the next."""
 
 
 def mixture_of(
     joint: JointPosterior, function: Function, variables: np.ndarray, aim: float
 ) -> LatentMixture:
     """The quickest mixture for a function of these variables. Its first value gives the index."""
-    affordable = len(variables) <= max(MOST_EVALUATIONS / len(joint.nodes), MOST_PARAMETERS)
-    if joint.conditional.is_normal and len(variables) > 1 and affordable:
-        mixture = IndexMixture(joint, function, variables, aim)
-        if mixture.holds():
-            return mixture
-    return LatentMixture(joint, function, variables, aim)
+    lines = index_mixture(joint, function, variables, aim) if len(variables) > 1 else None
+    return lines or LatentMixture(joint, function, variables, aim)
+
+
+def index_mixture(
+    joint: JointPosterior, function: Function, variables: np.ndarray, aim: float
+) -> "IndexMixture | None":
+    """The mixture along the index, if the function has one."""
+    most = max(MOST_EVALUATIONS / len(joint.nodes), MOST_PARAMETERS)
+    if not (joint.conditional.is_normal and 0 < len(variables) <= most):
+        return None
+    mixture = IndexMixture(joint, function, variables, aim)
+    return mixture if mixture.holds() else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +109,25 @@ class IndexMixture(LatentMixture):
         allowed = TOLERANCE * change + np.abs(beside - along)  # the latter in a steep tail
         allowed += NEGLIGIBLE * change.max(axis=(-2, -1), keepdims=True)
         return bool((np.abs(anywhere - along) < allowed).all())
+
+    def means_of_exp(self, theta: np.ndarray) -> np.ndarray:
+        """The conditional means (2, k) of the function's exponential, from all nodes and from half.
+
+        Each pass of the trapezoid rule narrows the line to where the last one found the integrand.
+        """
+        means = np.empty((2, theta.shape[1]))
+        for at in blocks(theta.shape[1], ELEMENTS_AT_ONCE, len(self.variables) * ZOOMS[-1]):
+            mean, step, _ = self._line(theta[:, at])
+            low, high = np.outer([-REACH, REACH], np.ones(len(at)))
+            for count in ZOOMS:
+                z, gap = np.linspace(low, high, count, axis=1, retstep=True)
+                logs = self.at(theta[:, at, None], mean[..., None] + step[..., None] * z) - z**2 / 2
+                held = logs >= logs.max(axis=1, keepdims=True) - DEPTH
+                low = np.where(held, z, REACH).min(axis=1) - gap
+                high = np.where(held, z, -REACH).max(axis=1) + gap
+            terms = np.exp(logs) * np.abs(gap[:, None]) / np.sqrt(2 * np.pi)
+            means[:, at] = terms.sum(axis=1), 2 * terms[:, ::2].sum(axis=1)
+        return means
 
     def sketch(self, nodes: OuterNodes) -> Sketch:
         mean, step, _ = self._line(nodes.points)
