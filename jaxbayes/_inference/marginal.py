@@ -68,7 +68,7 @@ class Marginal:
     @property
     def error(self) -> float:
         """The error of the mean and sd, in sds. Central quantiles are within ten times it."""
-        return float(self.distribution.error)
+        return float(max(self.distribution.error, self.distribution.valley_error))
 
     def mean(self) -> float:
         """Find the mean.

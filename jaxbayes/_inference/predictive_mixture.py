@@ -33,8 +33,8 @@ LISTED, UNLISTED = 0.99, 1e-9
 NARROW = 0.06
 """Noise below this share of the predictive spread, for each axis, makes a CDF too like a step."""
 FLOOR, FAINT, ROUGH_TAIL = 0.1, 1e-4, 5e-3
-"""A density or tail is found relative to FLOOR. In a call for a few values, one that is below FAINT,
-or whose error is over ROUGH_TAIL of it, is found again, relative to itself."""
+"""A density or tail is found relative to FLOOR. In a call for a few values, one that is below
+FAINT, or whose error is over ROUGH_TAIL of it, is found again, relative to itself."""
 TAIL_FLOOR = 5.0
 """In a search for a quantile, the floor is this multiple of its tail's mass. That still leaves the
 normal score within three times the aim."""

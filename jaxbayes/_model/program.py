@@ -22,6 +22,7 @@ from jaxbayes._core.density import (
     ROUNDING_PENALTY,
     VIOLATION_RANGE,
 )
+from jaxbayes._core.limits import WORST_USABLE
 from jaxbayes._ir import integers, shapes
 from jaxbayes._ir.build import FALSE, TRUE, ZERO, broadcast, combine, nonzero, simplify
 from jaxbayes._ir.evaluate import Evaluator
@@ -43,8 +44,9 @@ PRIOR, LIKELIHOOD, JACOBIAN, MAGNITUDE = map(runtime_scalar, range(4))
 
 _ROUNDING = 8 * np.finfo(float).eps
 """A bound on the rounding of the sum, relative to the sizes of its parts: a few steps for each."""
-_HARMLESS_ROUNDING = 0.01
-"""Rounding beyond this many nats is taken off the density, so that it never makes a mode."""
+_HARMLESS_ROUNDING = 16 * WORST_USABLE
+"""A bound beyond this many nats is taken off the density, so that rounding never makes a mode. A
+fit states a sixteenth of the bound as its error, so none that is accepted has lost any of it."""
 _CANCELLED = 1e3
 """Parts have cancelled where their sizes add up to this many times their sum."""
 

@@ -18,8 +18,7 @@ from jaxbayes._ir.build import broadcast, core
 from jaxbayes._ir.convert import convert
 from jaxbayes._ir.evaluate import Evaluator
 from jaxbayes._ir.node import Node, node
-from jaxbayes._jax.compiler import compile_function, default_device
-from jaxbayes._jax.tracing import isolated, make_jaxpr
+from jaxbayes._jax.tracing import make_jaxpr
 from jaxbayes._model.cache import cached
 from jaxbayes._model.program import LogDensityProgram
 from jaxbayes._model.target import Target
@@ -31,9 +30,6 @@ from jaxbayes._model.tracing.tracer import float_conversions
 
 Trace = dict[str, dict[str, Any]]
 """NumPyro's record of each site."""
-
-_FEW_ROWS = 100
-"""With so few rows, optimising the machine code of a sampler takes longer than running it."""
 
 
 class Parameter(NamedTuple):
@@ -153,14 +149,6 @@ class Replay:
         specs = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (data, leaves)]
         (output,) = convert(make_jaxpr(traced, specs), data + leaves)
         return NumPyFunction(output, leaves, self._target.inputs)
-
-    def compile(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """An executable in float64 of a function that runs the model, or differentiates it."""
-        options = {"xla_backend_optimization_level": 0} if self.rows <= _FEW_ROWS else {}
-        with isolated():
-            return compile_function(
-                function, *arguments, device=default_device(), cpu_options=options
-            )
 
     def likelihood_terms(self, parameters: Mapping[str, np.ndarray]) -> list[LikelihoodTerm]:
         """The terms of the likelihood, with their weights at one value of the parameters."""

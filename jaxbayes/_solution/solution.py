@@ -24,6 +24,7 @@ from jaxbayes._solution.spikes import Spikes, find_spikes
 from jaxbayes._tails import failures
 from jaxbayes._tails.failures import Failures
 from jaxbayes._tails.poles import poles
+from jaxbayes._tails.remote_means import remote_mean
 from jaxbayes._tails.remote_moments import remote_verdicts
 from jaxbayes._univariate.base import Distribution, Moments
 from jaxbayes.errors import AccuracyError
@@ -49,6 +50,8 @@ CONSTANT = 1e-9
 """A quantity whose spread is below this share of its size is constant, up to rounding."""
 LEAST_SCAN_UNIT = 1e-100
 """Far from a spike its values all but underflow. In units of those, its top would overflow."""
+MOST_REMOTE = 64
+"""The means of one call that a rule takes to diverge, and that are searched for a remote mode."""
 SOUND_TAIL = 0.05
 """The relative error up to which a tail that was found as an event replaces that of the CDF."""
 UNSEEN_NODES = 8.0
@@ -244,7 +247,18 @@ class Solution:
             value, error = spikes.centre, np.full(len(spikes.centre), np.inf)
         else:
             (value, error), more = self.rule.expect(integrand), more + spikes.mass
-        return Estimate(value + divergent, error + more)
+        value, error = value + 0.0, error + more
+        doubtful = (np.isinf(value) | np.isnan(error)) & (divergent == 0)
+        for k in np.flatnonzero(doubtful)[:MOST_REMOTE].tolist():
+            value[k], error[k] = self._remote_mean(function, k) or (value[k], error[k])
+        return Estimate(value + divergent, error)
+
+    def _remote_mean(self, function: Function, k: int) -> Estimate | None:
+        exact = self.rule.exact_subspace(lambda points: function(points)[k, None])
+        if exact is None:
+            return None
+        density, modes, one = exact
+        return remote_mean(density, modes, lambda points: one(points)[0], self.log_evidence)
 
     @ignore_fp_errors
     def mean_of_exp(self, log_function: Function, *guides: Function) -> Estimate:
@@ -362,7 +376,9 @@ class Solution:
         return Moments(
             centre + unit * first,
             unit * sd,
-            float(max(self.least_error, error if sd or np.isinf(errors).any() else 0)),
+            float(
+                np.maximum(self.least_error, error if sd or not np.isfinite(errors).all() else 0)
+            ),
         )
 
     @ignore_fp_errors

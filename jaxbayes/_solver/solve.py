@@ -98,10 +98,19 @@ def _accepted(
     if failed and solution.error > 1.1 * rule.integral.error:
         return unevaluated.refusal(failed, solution.error - rule.integral.error)
     remedy = "Ask for a larger tol, or " if tol else "Try to "
+    remedy += "centre and scale the data, or choose parameters that are less entangled."
+    if problems.searched and not rule.factorisation:
+        mode = problems.search_result.of(problem).modes.point[:1].T
+        if (noise := problems.single(problem).measured_rounding(mode)[0]) > limit / 2:
+            remedy = (
+                f"Rounding moves the log density by {noise:.1e} at its mode. Its terms are too "
+                "large, as for counts over 1e12, or they cancel, as in 1 - q for a tiny q. "
+                + "Ask for a larger tol. " * bool(tol)
+                + "Centre and scale the data, or write such terms with jnp.log1p and jnp.expm1."
+            )
     return AccuracyError(
         f"The integration reached an error of {solution.error:.1e} in {solution.evaluations:,} "
-        f"evaluations, short of {limit:.0e}. {remedy}centre and scale the data, or choose "
-        f"parameters that are less entangled. {USE_NUTS}"
+        f"evaluations, short of {limit:.0e}. {remedy} {USE_NUTS}"
     )
 
 

@@ -13,12 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbayes._core.limits import WORST_USABLE
 from jaxbayes._numerics.floats import ignore_fp_errors
 
 CENTRAL = np.array([0.025, 0.16, 0.5, 0.84, 0.975])
 """The levels of the central quantiles, which a stated error covers."""
 QUANTILE_ALLOWANCE = 10.0
 """Central quantiles are within this many times the stated error, in sds."""
+VALLEY = 0.1
+"""The central 2% lies in a valley if it is this wide, beside the central 68%: four times usual."""
 PLOT_LEVELS = (1 + np.tanh(np.linspace(-5.5, 5.5, 121))) / 2
 """The levels of quantiles that trace a density, out to 2e-5 in each tail."""
 MOMENTS, DISTRIBUTION = "The mean and sd", "The distribution"
@@ -121,6 +124,17 @@ class Distribution:
     def error(self) -> float:
         """The worse of the errors of the two parts."""
         return max(self.cdf_error, self.estimated_moments.error)
+
+    @cached_property
+    @ignore_fp_errors
+    def valley_error(self) -> float:
+        """Like `CDF.error`, for a median between two modes, where the CDF is all but level."""
+        if self.discrete or not self.cdf_error < WORST_USABLE:
+            return 0.0
+        offsets = np.array([0.34, 0.01, self.cdf_error])
+        low, high = self.estimated_cdf.ppf(0.5 + np.append(-offsets, offsets)).reshape(2, -1)
+        two_sds, middle, doubt = high - low
+        return float(2 * doubt / two_sds / QUANTILE_ALLOWANCE) if middle > VALLEY * two_sds else 0.0
 
     def moments(self) -> tuple[float, float]:
         mean, sd, error = self.estimated_moments

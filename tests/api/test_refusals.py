@@ -77,5 +77,5 @@ def test_readings_that_no_value_can_reconcile():
 
 
 def test_a_tolerance_below_rounding_says_how_close_it_came():
-    with pytest.raises(jb.AccuracyError, match=r"reached an error of \d"):
+    with pytest.raises(jb.AccuracyError, match=r"reached an error of \d.* Rounding"):
         jb.fit(lambda: sample("x", dist.Normal(1e6, 1e-3)), tol=1e-13)

@@ -117,3 +117,10 @@ def test_a_far_tail_keeps_its_relative_accuracy():
     assert post["mu"].sf(x) == pytest.approx(exact.sf(x), rel=1e-4)
     assert post.derive(lambda mu: 2 * mu).cdf(-600) == pytest.approx(exact.cdf(-300), rel=1e-4)
     assert post["sigma"].cdf(-1.0) == 0
+
+
+def test_the_error_covers_a_median_in_the_valley_between_two_modes():
+    parts = dist.Normal(np.array([-6.0, 3.0]), np.array([1.0, 0.5]))
+    got = alone(dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), parts))["x"]
+    assert abs(got.median()) <= 10 * got.error * got.std()  # both parts are 6 sds from zero
+    assert got.error > 1e-4

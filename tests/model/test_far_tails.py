@@ -218,3 +218,19 @@ def test_a_concentration_whose_likelihood_levels_off_keeps_the_tail_of_its_prior
     size = jb.fit(model, {"counts": np.array([[10, 5, 5], [13, 2, 5], [7, 8, 5]])})["size"]
 
     assert size.mean() == size.std() == np.inf
+
+
+def gamma_poisson(y):
+    numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.Gamma(2.0, 1e-11))), obs=y)
+
+
+@pytest.mark.parametrize("count", [150_000_123_456, 400_000_123_456, 900_000_123_456])
+def test_the_evidence_of_a_huge_count_is_within_its_error(count):
+    post = jb.fit(gamma_poisson, {"y": count})
+    exact = 2 * np.log(1e-11) + np.log(count + 1) - (count + 2) * np.log1p(1e-11)
+    assert post.log_evidence == pytest.approx(exact, abs=post.error)
+
+
+def test_a_count_that_drowns_in_rounding_is_refused_for_that():
+    with pytest.raises(jb.AccuracyError, match="Rounding moves the log density"):
+        jb.fit(gamma_poisson, {"y": 4_000_001_234_567})

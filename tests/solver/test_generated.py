@@ -6,7 +6,9 @@ from benchmarks.closed_forms import family
 from benchmarks.honesty import judge, verdict
 
 
-@pytest.mark.parametrize("seed", range(30), ids=lambda seed: f"{family(seed).__name__}-{seed}")
+@pytest.mark.parametrize(
+    "seed", [*range(30), 680, 692], ids=lambda seed: f"{family(seed).__name__}-{seed}"
+)
 def test_a_generated_model_is_fitted_within_the_aim_and_its_stated_error(seed):
     result = judge(seed)
     assert result["verdict"] == "right", result

@@ -125,7 +125,7 @@ class IndexMixture(LatentMixture):
                 held = logs >= logs.max(axis=1, keepdims=True) - DEPTH
                 low = np.where(held, z, REACH).min(axis=1) - gap
                 high = np.where(held, z, -REACH).max(axis=1) + gap
-            terms = np.exp(logs) * np.abs(gap[:, None]) / np.sqrt(2 * np.pi)
+            terms = np.exp(logs) * np.abs(np.reshape(gap, (-1, 1))) / np.sqrt(2 * np.pi)
             means[:, at] = terms.sum(axis=1), 2 * terms[:, ::2].sum(axis=1)
         return means
 

@@ -43,6 +43,9 @@ DEEPEST = 90.0
 CELLS_ALONE, CELLS_FOR_QUANTILES, CELLS_AMONG_MANY = 12, 5, 3
 """Quadratic cells to a step. A single line needs most, for its density as well as its CDF. The
 errors of lines side by side cancel, so they need fewest."""
+CELL_ERROR = 1e-5
+"""What those cells then leave in a CDF, over the fourth power of the step. It was measured on the
+skewed marginals of Dirichlet distributions."""
 SLOPE_STEP = 0.02
 """In sds, for the differences that give a scalar's gradient to about eight digits."""
 CDF_SHARE = 0.25
@@ -224,8 +227,10 @@ def _on_every_line(grid: TrapezoidGrid, function: Function) -> Crossings:
     # Cells below the rounding of the sum would only slow the search for crossings.
     levels = LevelCrossings(LineDensities(np.where(samples > 1e-18, samples, 0)), along)
 
+    cells = CELL_ERROR * shape.step**4
+
     def error_at(x: float) -> float:
         aliasing = aliasing_error(levels.by_line(x)[None], shape.counts[1:])[0]
-        return float(aliasing + errors.sum() / levels.total / 4)  # their signs differ
+        return float(aliasing + cells + errors.sum() / levels.total / 4)  # their signs differ
 
     return Crossings(levels, error_at)
