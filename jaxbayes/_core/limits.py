@@ -1,4 +1,6 @@
-"""How many coupled dimensions can be integrated."""
+"""How many coupled dimensions can be integrated, and how many values drawn."""
+
+from jaxbayes.errors import JaxBayesError
 
 FEW = 3
 """Those that a product rule covers at any aim, as its cost is a power of their number."""
@@ -12,3 +14,11 @@ WORST_USABLE = 1e-2
 """A default fit that misses its aim is returned, with its error, if that is no more than this."""
 EXTREME_SD = 1e4
 """An sd of so many widths of the bulk describes a remote tail alone, and may be given up."""
+MOST_DRAWN = 10**9
+"""Draws times their values in one call, which then takes tens of gigabytes."""
+
+
+def check_draws(n: int, size: int) -> None:
+    if n > (most := MOST_DRAWN // max(size, 1)):
+        each = f" for draws of {size:,} values" * (size > 1)
+        raise JaxBayesError(f"n is {n:,}, and the limit is {most:,}{each}. Draw in batches.")

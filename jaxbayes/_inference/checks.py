@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxbayes._core.limits import check_draws
 from jaxbayes.errors import JaxBayesError
 
 MOST_LISTED = 20
 """Names in an error message."""
-MOST_DRAWS = 10**9
-"""In one call, which then takes tens of gigabytes."""
 
 
 def probability(prob: Any) -> float:
@@ -29,9 +28,9 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
-def draws(n: Any) -> int:
-    if count("n", n) > MOST_DRAWS:
-        raise JaxBayesError(f"n is {n:,}, and the limit is {MOST_DRAWS:,}. Draw in batches.")
+def draws(n: Any, size: int = 1) -> int:
+    """The number of draws, each of which has so many values."""
+    check_draws(count("n", n), size)
     return int(n)
 
 

@@ -58,6 +58,16 @@ class FittedModel:
         """The same posterior, on the nodes that give three digits of so many quantities soonest."""
         return self._scattered if not self.tol and is_slow_with_table(self.solution, rows) else self
 
+    def for_mixtures(self, rows: int) -> "FittedModel":
+        """Like `for_table`, for outcomes whose noise smooths over the gaps between nodes."""
+        slow = not self.tol and is_slow_with_table(self.solution, rows)
+        return (slow and self._tabulating) or self.for_table(rows)
+
+    @cached_property
+    def _tabulating(self) -> "FittedModel | None":
+        rule = self.solution.rule.for_mixtures()
+        return replace(self, solution=replace(self.solution, rule=rule)) if rule else None
+
     @cached_property
     def _scattered(self) -> "FittedModel":
         solution = for_tables(self.solution)

@@ -139,7 +139,7 @@ class Marginals(Mapping[str, Marginal]):
         >>> prediction.sample(1000, seed=0)["heads"].shape
         (1000, 2)
         """
-        return self.draw(checks.draws(n), checks.generator(seed))
+        return self.draw(checks.draws(n, len(self)), checks.generator(seed))
 
     def _report(self) -> tuple[text.Rows, str]:
         """Printing never raises: what cannot be given is explained under the table."""

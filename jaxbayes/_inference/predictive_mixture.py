@@ -38,8 +38,6 @@ FAINT, or whose error is over ROUGH_TAIL of it, is found again, relative to itse
 TAIL_FLOOR = 5.0
 """In a search for a quantile, the floor is this multiple of its tail's mass. That still leaves the
 normal score within three times the aim."""
-TABLE_ALLOWANCE = 5.0
-"""The normal score of a quantile in a table is within this many aims, at four standard errors."""
 LOOSEST, JUMP_WIDTH = 1e-3, 1e-3
 """The tolerance of a rough quantile, and the share of a tolerance to which a jump is located."""
 CONSTANT = 1e-3
@@ -273,7 +271,7 @@ class PredictiveMixtures:
     def _table_tail(self, members: np.ndarray, q: np.ndarray, exact: Tail) -> Tail:
         """One that is only as good as the search for each quantile needs at each of its steps."""
         levels = np.minimum(q, 1 - q)
-        allowed = TABLE_ALLOWANCE * self.fitted.aim * _normal_density(q)
+        allowed = QUANTILE_ALLOWANCE * self.fitted.aim * _normal_density(q)
 
         def masses(aspect: str, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return self.solution.masses_against(

@@ -268,7 +268,10 @@ class Predictor:
             worth = self._worth_simulating(name, members, q)
             return self._simulated_rows(name, members, q) if worth else rows
         self.check(name, site, members)
-        if (quick := self.fitted.for_table(len(members))) is not self.fitted:
+        for_table = (
+            self.fitted.for_mixtures if "log_prob" in site.aspects else self.fitted.for_table
+        )
+        if (quick := for_table(len(members))) is not self.fitted:
             with suppress(AccuracyError):  # the fit's own rule may do better
                 quicker = PredictiveMixtures(quick, site.aspects, site.discrete)
                 return self._mixture_rows(name, quicker, members, q)
@@ -295,7 +298,7 @@ class Predictor:
         rng = np.random.default_rng(0)
 
         def draw(n: int) -> np.ndarray:
-            points = self.fitted.for_table(len(members)).solution.draw(n, rng)
+            points = self.fitted.for_table(len(members)).solution.rule.draw_for_means(n, rng)
             return simulate(self.predictive, points, rng, [name])[name].reshape(n, -1)[:, members]
 
         return simulated_rows(draw, lambda row: self._joint(name, int(members[row])), q)

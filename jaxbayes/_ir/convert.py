@@ -19,6 +19,7 @@ from jaxbayes._ir.build import ONE, ZERO, broadcast, fold, nonzero, simplify
 from jaxbayes._ir.node import BOOL, FLOAT, Node, const, node
 from jaxbayes._ir.opaque import Opaque, is_native, is_signed
 from jaxbayes._ir.ops import ELEMENTWISE, REDUCTIONS
+from jaxbayes._ir.scatter import scatter
 from jaxbayes._jax.loops import CALLS
 from jaxbayes._jax.tracing import make_jaxpr
 
@@ -124,6 +125,9 @@ def _native(name: str, args: list[Node], params: dict[str, Any], inputs: Any, ou
     """An equation in the graph's own operations, or None if it has none for it."""
     if name == "convert_element_type":
         return _converted(args[0], inputs[0].dtype, out.dtype)
+    if name in ("scatter", "scatter-add"):
+        made = scatter(args, params, add=name != "scatter")
+        return integers.wrapped(made, out.dtype) if made and is_signed(out.dtype) else made
     if name == "dot_general" and is_signed(out.dtype):
         return _integer_movement(name, args, params, out)
     if args and is_signed(inputs[-1].dtype) and name not in (*_INDEXED, "dot_general", "pow"):

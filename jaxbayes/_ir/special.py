@@ -142,24 +142,32 @@ def _lgamma(xp: Any, x: Any) -> Any:
     return special.gammaln(x) if xp is np else lax.lgamma(x)
 
 
+def _series(x: Any) -> Any:
+    """What Stirling's formula leaves of lgamma."""
+    r = 1 / (x * x)
+    return (1 / 12 - r * (1 / 360 - r / 1260)) / x
+
+
 def log_rising(xp: Any, a: Any, k: Any) -> Any:
     """lgamma(a + k) - lgamma(a), without the cancellation at large a, for NumPy or JAX."""
     if xp is np and not (a > _STIRLING_FROM).any():
         return _lgamma(xp, a + k) - _lgamma(xp, a)
-
-    def correction(x: Any) -> Any:
-        r = 1 / (x * x)
-        return (1 / 12 - r * (1 / 360 - r / 1260)) / x
-
     b = a + k
-    stirling = (a - 0.5) * xp.log1p(k / a) + k * (xp.log(b) - 1) + (correction(b) - correction(a))
+    stirling = (a - 0.5) * xp.log1p(k / a) + k * (xp.log(b) - 1) + _series(b) - _series(a)
     return xp.where(xp.minimum(a, b) > _STIRLING_FROM, stirling, _lgamma(xp, b) - _lgamma(xp, a))
 
 
 def betaln(xp: Any, a: Any, b: Any) -> Any:
     """The log of the beta function, for NumPy or JAX."""
     small, large = xp.minimum(a, b), xp.maximum(a, b)
-    return _lgamma(xp, small) - log_rising(xp, large, small)
+    plain = _lgamma(xp, small) - log_rising(xp, large, small)
+    if xp is np and not (small > _STIRLING_FROM).any():
+        return plain
+    # Where both are large, those two terms cancel.
+    ratio, rest = small / large, _series(small) + _series(large) - _series(small + large)
+    entropy = small * xp.log(ratio) - (small + large - 0.5) * xp.log1p(ratio)
+    stirling = entropy + 0.5 * xp.log(2 * np.pi / small) + rest
+    return xp.where(small > _STIRLING_FROM, stirling, plain)
 
 
 def softplus_tail(log1p: Callable[[Array], Array], z: Array) -> Array:

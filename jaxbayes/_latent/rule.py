@@ -11,7 +11,7 @@ In a small model with Gaussian effects, whatever a mixture cannot answer to the 
 importance sampling over all the parameters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -44,6 +44,7 @@ from jaxbayes._latent.outer import (
     OuterSolver,
     ordinary_is_affordable,
 )
+from jaxbayes._latent.replicates import JointReplicates
 from jaxbayes._latent.tilted import TiltedMeans
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.blas import single_blas_thread
@@ -52,7 +53,7 @@ from jaxbayes._numerics.samples import WeightedSample, resample, thin
 from jaxbayes._rules.product import RARE
 from jaxbayes._rules.trapezoid.sampling import sample_grid
 from jaxbayes._solution.quantity import NONE, Quantity
-from jaxbayes._solution.rule import Integral, Leverages, Rule
+from jaxbayes._solution.rule import Integral, Leverages, Replicates, Rule
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solution.spikes import Subspace
 from jaxbayes._tails.divergence import DIVERGENT_SHARE
@@ -79,6 +80,8 @@ SKETCH_ELEMENTS, SKETCH_POINTS = 1 << 19, (64, 4096)
 """Points times latent variables in `LatentRule.nodes`, and the range of the points."""
 SCATTERED_ERROR, JOINT_AIM = 3e-3, 1e-3
 """About that of a CDF from Sobol points, and the least aim of a sample of all the parameters."""
+TABLE_ERROR = 7e-3
+"""Of a mean in a table, at four standard errors. Half of it is the error of an sd."""
 DRAWS, DRAWS_WORK = (2**14, 2**19), 4e9
 """The range of the draws whose share gives a probability, and their nanoseconds."""
 JOINT_BUDGET = 2.0
@@ -96,6 +99,8 @@ class LatentRule(Rule):
     integrator: Integrator
     outer_solver: OuterSolver
     slack: float = SLACK
+    tabulates: bool = False
+    """Whether it answers from quasi-random samples first, as suits a table of many rows."""
 
     unmissable = 0.05
     """The marginals at different outer nodes have their own nodes in different places."""
@@ -211,6 +216,17 @@ class LatentRule(Rule):
             theta = rng.permutation(np.hstack(draws), axis=1)
         return joint.sample(theta, np.arange(n), rng)
 
+    def for_mixtures(self) -> "LatentRule | None":
+        small = len(self.density.axes) <= MOST_PARAMETERS and len(self.parts.shared_axes)
+        return replace(self, tabulates=True, aim=max(self.aim, JOINT_AIM)) if small else None
+
+    @cached_property
+    def _replicates(self) -> JointReplicates:
+        return JointReplicates(self._joint)
+
+    def replicates(self) -> Iterator[Replicates]:
+        return iter(self._replicates if self.tabulates else ())
+
     # Means.
 
     @property
@@ -233,6 +249,14 @@ class LatentRule(Rule):
 
     @single_blas_thread()
     def expect(self, function: Function) -> Estimate:
+        if not self.tabulates:
+            return self._expect(function)
+        mean, size, error = self._replicates.means(function)
+        if len(again := np.flatnonzero(~(error <= TABLE_ERROR * size))):
+            mean[again], error[again] = self._expect(rows_of(function, again))
+        return Estimate(mean, error)
+
+    def _expect(self, function: Function) -> Estimate:
         joint = self._joint
         sole = joint.quantity(function).sole_among(self.parts.effect_axes)
         if self.outer.ordinary and (sole == NONE).all():

@@ -35,8 +35,12 @@ def log_evidence(sampler: Sampler, path: Path) -> Estimate:
     middle = path.z.shape[1] // 2
     halves = [Path(*(x[:, part] for x in path)) for part in (slice(middle), slice(middle, None))]
     ratio = int(np.clip(EFFORT * sampler.evaluations / path.diverged.size, 1, MOST_RATIO))
+    both = []
+    for fitted, kept in halves, halves[::-1]:
+        both.append(_bridge(sampler, fitted, kept, ratio))
+        if not both[-1].error <= 2 * WORST_ERROR:
+            return Estimate(np.nan, np.inf)
     # The two estimates share their draws, so their errors are taken to add up.
-    both = [_bridge(sampler, fitted, kept, ratio) for fitted, kept in (halves, halves[::-1])]
     value, error = np.mean(both, axis=0)
     return Estimate(value, error if error <= WORST_ERROR else np.inf)
 
@@ -51,8 +55,20 @@ def _bridge(sampler: Sampler, fitted: Path, kept: Path, ratio: int) -> Estimate:
 
     y = root.inverse(kept.z[:, :, 0] - centre)
     of_p = log_ratio(y, kept.log_density[:, :, 0])
-    noises = (sampler.rng.standard_normal(y.shape) for _ in range(ratio))
-    of_q = np.hstack([log_ratio(x, sampler.log_density(centre + root(x))) for x in noises])
+
+    def fresh() -> np.ndarray:
+        x = sampler.rng.standard_normal(y.shape)
+        return log_ratio(x, sampler.log_density(centre + root(x)))
+
+    first = _solved(of_p, of_q := fresh())
+    if ratio == 1 or first.error > 2 * WORST_ERROR * np.sqrt(ratio):  # more draws could not help
+        return first
+    return _solved(of_p, np.hstack([of_q, *(fresh() for _ in range(ratio - 1))]))
+
+
+def _solved(of_p: np.ndarray, of_q: np.ndarray) -> Estimate:
+    """The log evidence, from l at the draws of each."""
+    ratio = of_q.size / of_p.size
     is_below = np.vectorize(lambda c: expit(of_q - c).sum() > expit(c - of_p).sum())
     c = bisect(is_below, np.array([of_p.min() - REACH]), np.array([of_p.max() + REACH]))[0]
     # The skews of the two means cancel in their ratio.

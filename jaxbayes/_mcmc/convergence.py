@@ -7,6 +7,7 @@ sampler, which needs no gradient. Draws that fail are never used but for tuning.
 The limits are those of Vehtari and others (2021), "Rank-normalization, folding, and localization".
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -117,7 +118,8 @@ def _steps_to_mix(sampler: Sampler, sample: Sample) -> int:
     needed = sample.steps * LEAST_ESS / sample.least_ess.min()
     if sample.diverges or sample.diagnostics.r_hat.max() > APART or needed > 2 * longest:
         return 0
-    return max(0, min(sample.steps, longest - sample.steps))
+    more = max(sample.steps, BLOCK * math.ceil(needed / BLOCK) - sample.steps)
+    return max(0, min(more, longest - sample.steps))
 
 
 def _extended(sampler: Sampler, sample: Sample | None, steps: int) -> Sample:

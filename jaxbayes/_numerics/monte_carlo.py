@@ -18,6 +18,7 @@ from jaxbayes._numerics.arrays import VALUES_AT_ONCE, blocks
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
 from jaxbayes._numerics.qmc import CONFIDENCE, SCRAMBLES
+from jaxbayes._numerics.threads import in_threads
 
 BATCHES = 250
 """A chain is averaged down to about this many batches, whose autocorrelation is quicker to find."""
@@ -74,10 +75,11 @@ def moments_of(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def diagnose(x: np.ndarray) -> Diagnostics:
     """Those of quantities (k, chains, steps). One that is constant counts as perfectly mixed."""
     half = x.shape[2] // 2
-    parts = [
-        _diagnose(np.concatenate([x[block, :, :half], x[block, :, -half:]], axis=1))
-        for block in _blocks(x)
-    ]
+
+    def split(block: np.ndarray) -> Diagnostics:
+        return _diagnose(np.concatenate([x[block, :, :half], x[block, :, -half:]], axis=1))
+
+    parts = in_threads(split, _blocks(x))
     return Diagnostics(*map(np.concatenate, zip(*parts)))
 
 

@@ -168,6 +168,10 @@ class Rule(ABC):
         """Ever larger samples from among the nodes of the fit."""
         return iter(())
 
+    def for_mixtures(self) -> "Rule | None":
+        """A rule for a table of many noisy outcomes, if it can do without a new proposal."""
+        return None
+
     def probability(self, event: Quantity) -> Estimate | None:
         """The mass where a quantity is positive, if the nodes of the fit are good enough for it."""
         return None

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxbayes._core.density import Density, Family, Function, inside_only, member_of, nothing
 from jaxbayes._core.factorisation import Factorisation
+from jaxbayes._core.limits import check_draws
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
@@ -149,6 +150,7 @@ class Solution:
     @ignore_fp_errors
     def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Independent points (d, n)."""
+        check_draws(n, len(self.rule.density.axes))
         return self.rule.draw(n, rng)
 
     @ignore_fp_errors

@@ -20,8 +20,8 @@ TOL_BUDGET_FACTOR = 4.0
 MANY_ROWS, TABLE_TERMS = 8, 2e6
 """A table of so many rows may repay a sample of its own. On a grid it does if its rows times the
 nodes, each of which is visited about ten times, pass the second."""
-QUICK_SHARE = 0.2
-"""Of that sample's budget, where the grids of a few hyperparameters are not much slower."""
+WORST_FOR_TABLE = 5e-3
+"""The largest error of that sample, at four standard errors, which still leaves three digits."""
 
 
 def solve(target: Target, *, tol: float | None = None, tick: Tick | None = None) -> Solution:
@@ -72,10 +72,9 @@ def is_slow_with_table(solution: Solution, rows: int) -> bool:
 def for_tables(solution: Solution) -> Solution:
     """The same posterior on scattered points to `MANY_AIM`, if those can be had cheaply."""
     from jaxbayes._rules.qmc.rule import seeded_by
+    from jaxbayes._rules.qmc.settings import ENOUGH
 
-    parts = solution.factorisation
-    is_quick = parts and not parts.has_independent_effects and len(parts.shared_axes) >= FEW
-    sampled = seeded_by(solution.rule, MANY_AIM, QUICK_SHARE if is_quick else 1.0)
+    sampled = seeded_by(solution.rule, MANY_AIM, 1.0, WORST_FOR_TABLE, ENOUGH)
     return Solution(sampled, solution.evaluations, solution.failures) if sampled else solution
 
 

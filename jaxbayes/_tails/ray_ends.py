@@ -25,6 +25,8 @@ SETTLED = 0.1
 """A ray needs that if it somewhere falls by fewer nats than this in an e-fold."""
 LONGEST_DIAGONAL = 1e12
 """Further out, rounding would lose a diagonal's place beside the mode."""
+SPREAD_POWERS = 1, 2, -2
+"""A positive parameter may be an sd, a variance or a precision: these powers of a spread."""
 EVERY_DIAGONAL = 3
 """With more axes than this, diagonals move only two of them at once."""
 TRUSTED, RELATIVE = 1e-3, 1e-9
@@ -101,14 +103,15 @@ def directions(
     for spread, others in scaled:
         if logs[spread] and (narrowing := [i for i in others if i in linear]):
             rays.append(({spread: -1}, (), narrowing))
-    for spread, i, sign in product(np.flatnonzero(logs & cones).tolist(), linear, (-1, 1)):
-        rays.append(({spread: 1, i: sign}, [i], ()))
+    spreads = np.flatnonzero(logs & cones).tolist()
+    for spread, power, i, sign in product(spreads, SPREAD_POWERS, linear, (-1, 1)):
+        rays.append(({spread: power, i: sign}, [i], ()))
     step, (grows, shrinks) = np.zeros((len(axes), len(rays))), np.zeros((2, len(axes), len(rays)))
     for ray, (signs, growing, shrinking) in enumerate(rays):
         step[list(signs), ray] = list(signs.values())
         grows[list(growing), ray], shrinks[list(shrinking), ray] = 1, 1
     limits = np.array([OVERFLOW_LIMITS[axis.kind] for axis in axes])[:, None]
-    limits = np.where(grows, np.log(limits), np.where(step, limits, np.inf))
+    limits = np.where(grows, np.log(limits), np.where(step, limits / np.abs(step).clip(1), np.inf))
     longest = limits.min(axis=0, initial=np.inf)
     longest = np.where(np.abs(step).sum(axis=0) > 1, longest.clip(0, LONGEST_DIAGONAL), longest)
     return Directions(step, grows > 0, shrinks > 0, ~step[logs].any(axis=0), longest)

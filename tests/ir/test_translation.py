@@ -451,3 +451,29 @@ def test_a_bad_index_spoils_only_its_own_element_of_a_deterministic_site(bad):
     assert np.isnan(post.sample(3, seed=0)["pick"]).tolist() == [[False, True]] * 3
     with pytest.raises(jb.DataError, match=rf"'pick' uses .* in row 1: {bad} from 'g'"):
         post["pick[1]"]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda a, v: a.at[1, 2].set(v[0]),
+        lambda a, v: a.at[np.array([2, 0]), 1:].add(v[:2, None]),
+        lambda a, v: a.at[np.array([0, 0, -1])].add(v[:, None]),
+        lambda a, v: a.at[np.array([0, 7]), np.array([1, 1])].set(v[1:], mode="drop"),
+        lambda a, v: a.at[np.array([1, 7]), 0].add(v[1:], mode="clip"),
+        lambda a, v: (a * v).at[np.array([1, 1, 9])].add(2.0),
+        lambda a, v: a.at[jnp.tril_indices(3, -1)].set(v),
+    ],
+)
+def test_an_update_at_constant_places_is_that_of_jax(update):
+    weights = np.arange(1.0, 10).reshape(3, 3)
+
+    def total(v):
+        return (update(jnp.asarray(weights**2), v) * weights).sum()
+
+    def model():
+        numpyro.deterministic("total", total(numpyro.sample("v", dist.Normal().expand([3]))))
+
+    draws = jb.fit(model).sample(4, seed=0)
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(draws["total"], [total(v) for v in draws["v"]], rtol=1e-12)

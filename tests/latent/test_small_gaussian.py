@@ -135,3 +135,33 @@ def test_the_far_tail_of_a_prediction_keeps_its_digits(count, columns, leverage)
     np.testing.assert_allclose(predicted.cdf(exact.ppf(tails)), tails, rtol=5e-3)
     at = exact.isf(tails[:2])
     np.testing.assert_allclose(predicted.pdf(at), exact.pdf(at), rtol=5e-3)
+
+
+@pytest.mark.parametrize("power", [0.5, -0.5], ids=["variance", "precision"])
+def test_the_exponential_of_a_students_t_has_no_mean(power):
+    def model(x, y):
+        prior = dist.InverseGamma(1.0, 1.0) if power > 0 else dist.Gamma(1.0, 1.0)
+        sd = sample("v", prior) ** power
+        sample("y", dist.Normal(x @ sample("b", dist.Normal(0, 3 * sd).expand([3])), sd), obs=y)
+
+    x, y = rows(8)
+    assert jb.fit(model, {"x": x, "y": y}).derive(lambda b: jnp.exp(b[0] / 10)).mean() == np.inf
+
+
+@pytest.mark.parametrize("count", [8, 30])
+def test_a_table_of_many_predictions_has_three_digits(count):
+    (x, y), new = rows(count), np.random.default_rng(1).normal(size=(12, 3))
+    table = jb.fit(regression, {"x": x, "y": y}).predict({"x": new}).summary()
+    for got, at in zip(table.to_numpy(), new):
+        exact = student(x, y, at, 1)
+        want = [exact.mean(), exact.std(), *exact.ppf([0.025, 0.5, 0.975])]
+        np.testing.assert_allclose(got, want, atol=5e-3 * exact.std())
+
+
+def test_too_many_values_are_not_drawn():
+    x, y = rows(8)
+    post = jb.fit(regression, {"x": x, "y": y})
+    with pytest.raises(jb.JaxBayesError, match="250,000,000 for draws of 4 values"):
+        post.sample(10**9, seed=0)
+    with pytest.raises(jb.JaxBayesError, match="for draws of 8 values"):
+        post.predict().sample(2 * 10**8, seed=0)

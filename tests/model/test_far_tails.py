@@ -234,3 +234,13 @@ def test_the_evidence_of_a_huge_count_is_within_its_error(count):
 def test_a_count_that_drowns_in_rounding_is_refused_for_that():
     with pytest.raises(jb.AccuracyError, match="Rounding moves the log density"):
         jb.fit(gamma_poisson, {"y": 4_000_001_234_567})
+
+
+@pytest.mark.parametrize("n", [10**9, 10**11])
+@pytest.mark.parametrize("successes", [lambda n: n // 2, lambda n: n - 2], ids=["half", "most"])
+def test_the_evidence_of_very_many_trials_is_within_its_error(n, successes):
+    def model(n, k):
+        numpyro.sample("k", dist.Binomial(n, numpyro.sample("p", dist.Beta(1, 1))), obs=k)
+
+    post = jb.fit(model, {"n": n, "k": successes(n)})
+    assert post.log_evidence == pytest.approx(-np.log(n + 1), abs=3 * post.error)

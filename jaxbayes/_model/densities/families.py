@@ -38,7 +38,7 @@ def _log_factorial(k: Any) -> Any:
 
 
 def _log_choose(n: Any, k: Any) -> Any:
-    return apply("log_rising", n - k + 1.0, k) - _log_factorial(k)
+    return -apply("betaln", n - k + 1.0, k + 1.0) - jnp.log(n + 1.0)
 
 
 def _log_sigmoid(z: Any) -> Any:
@@ -79,7 +79,7 @@ def _beta_negative_binomial(fn: Any, k: Any) -> Any:
 
 
 def _log_arrangements(counts: Any) -> Any:
-    return _log_factorial(counts.sum(-1)) - _log_factorial(counts).sum(-1)
+    return _log_choose(jnp.cumsum(counts, -1), counts).sum(-1)
 
 
 def _multinomial(fn: Any, counts: Any) -> Any:

@@ -157,5 +157,8 @@ def explain(program: LogDensityProgram, inputs: Inputs, points: np.ndarray) -> s
     _, point, term, requirement, bad, value = min(candidates, key=lambda candidate: candidate[0])
     if requirement == _NOT_FINITE:
         rows = saturated(at_point(program.row_log_prob(term)), inputs, point[:, None, None])
-        requirement = OUT_OF_RANGE if np.isfinite(rows.value).all() else requirement
+        if np.isfinite(rows.value).all():
+            requirement = OUT_OF_RANGE
+        elif any(x.op == "opaque" for x in walk([term.log_prob])):  # which cannot be seen into
+            requirement += ". If a loop multiplies many probabilities, add their logs instead"
     return _violation_text(term, requirement, bad, value)

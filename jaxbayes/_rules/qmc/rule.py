@@ -58,11 +58,11 @@ def _fit(
 
 @single_blas_thread()
 def seeded_by(
-    rule: Rule, aim: float, budget_factor: float = 1.0, limit: float = 0.0
+    rule: Rule, aim: float, budget_factor: float = 1.0, limit: float = 0.0, enough: float = 0.0
 ) -> "ImportanceRule | None":
     """Scattered nodes for a posterior that another rule has solved, which give a few digits of
     many answers sooner than that rule would. None unless they cheaply reproduce its integrals, to
-    the aim or to a larger ``limit``."""
+    the aim or to a larger ``limit``. Within ``enough``, the aim is met only if that is quick."""
     density, exact, budget = rule.density, rule.integral, budget_factor * settings.SEEDED_BUDGET
     finite, limit = np.isfinite(exact.sd), max(aim, limit)
     if 2 * FEWEST_NODES * density.cost > budget or not (finite.all() or limit > aim):
@@ -71,7 +71,7 @@ def seeded_by(
     prior, tame = on_prior(density), Compressed(Counted(density), np.flatnonzero(~finite))
     try:
         proposal = Proposal.of([prior], np.ones(1), prior, prior).refitted(*nodes, splits=0)
-        sampled = _adapted(tame, density, proposal, aim, budget, 1.0)
+        sampled = _adapted(tame, density, proposal, aim, budget, 1.0, enough)
     except JaxBayesError:
         return None
     log_evidence, mean, sd, error = sampled.integral
@@ -89,9 +89,15 @@ def _adapted(
     aim: float,
     budget: float,
     budget_factor: float,
+    enough: float = 0.0,
 ) -> "ImportanceRule":
-    integrand = Integrand(density.values, second=True, evidence=True)
-    sums, tails = adapt(density, proposal, integrand, aim, budget, impatient=budget_factor <= 1)
+    """Once its error is within ``enough``, it takes no more than QUICK_NODES."""
+    integrand, impatient = Integrand(density.values, second=True, evidence=True), budget_factor <= 1
+    sums, tails = adapt(density, proposal, integrand, max(aim, enough), budget, impatient=impatient)
+    if enough > aim:
+        unseen = sums.error if sums.error > 1.01 * sums.errors.max() else 0.0
+        sums.refine(aim, settings.QUICK_NODES)
+        sums.error = max(sums.error, unseen)
     extrapolate(sums, tails, aim)
     error = sums.error + float(np.median(rounding_at(density, tails.modes())))
     integral = Integral(sums.log_evidence, sums.mean, sums.scale, error)
@@ -173,6 +179,17 @@ class ImportanceRule(Rule):
     def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
         ceiling, log_evidence = self._ceiling
         return self.sample.draw(ceiling, np.exp(log_evidence - ceiling), n, rng)
+
+    @cached_property
+    def _listed(self) -> tuple[np.ndarray, np.ndarray]:
+        points, log_weights = self.nodes()
+        return points, np.exp(log_weights).cumsum()
+
+    def draw_for_means(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """A systematic resample of the nodes, in a random order."""
+        points, cumulative = self._listed
+        chosen = cumulative.searchsorted((np.arange(n) + rng.random()) * cumulative[-1] / n)
+        return points[:, rng.permutation(chosen)]
 
     # Means.
 

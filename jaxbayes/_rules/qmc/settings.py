@@ -80,9 +80,9 @@ already within ENOUGH, or for a distribution function ENOUGH_FOR_CDF. In a heavy
 a quantile is several times that of its logarithm, and falls no faster than Monte Carlo's."""
 REPLICATE_NODES = 2**10, 2**12, 2**15, 2**17, 2**19
 """The samples on which a table's quantiles are sought. The first two only steer the search."""
-SEEDED_BUDGET, SEED_NODES = 1.5e9, 2**14
-"""For a sample of a posterior that another rule has solved, and that rule's nodes behind its first
-proposal."""
+SEEDED_BUDGET, SEED_NODES, QUICK_NODES = 1.5e9, 2**14, 2**17
+"""For a sample of a posterior that another rule has solved: its budget, that rule's nodes behind
+its first proposal, and the nodes up to which it is refined once it is within ENOUGH."""
 MOST_LISTED, MOST_SORTED, MOST_FAMILY_COORDINATES = 2**21, 2**19, 2**24
 """Limits of memory and time: the nodes that are held at once, those that a distribution is first
 read off, and the coordinates that a family of functions is given at once."""
