@@ -14,12 +14,15 @@ from jaxbayes._ir.evaluate import Evaluator, Inputs
 from jaxbayes._ir.node import FLOAT, Node, const, node, walk
 from jaxbayes._ir.ops import ELEMENTWISE
 from jaxbayes._ir.passes.elements import Picker
+from jaxbayes._numerics.threads import in_threads
 
 VALUE = node("latent", (), ("\0value",))
 """A scalar leaf for the argument of a density or a CDF, which is given with each call."""
 
 _PIECE = 1 << 16
 """Elements in the widest array of one piece, which then stays in the cache."""
+_MANY_PIECES = 6
+"""So many are worth sharing out among threads."""
 _LEAST_POINTS = 128
 """NumPy's inner loops run over the points, and are slow if they are much shorter."""
 
@@ -43,7 +46,9 @@ class Elements:
         problem, at = np.divmod(np.arange(self.count), max(x.size, 1))
         scalar = Picker(inputs, self._column, problem)(x, at) if x.size else const(0.0)
         self._evaluate = Evaluator([scalar], semantics=remembering)
-        self._has_loop = any(y.op == "opaque" and y.params[0].has_limit for y in walk([scalar]))
+        opaque = [y.params[0] for y in walk([scalar]) if y.op == "opaque"]
+        self._has_loop = any(y.has_limit for y in opaque)
+        self._calls_numpy = any(y.calls_numpy for y in opaque)
         of_value = {VALUE}
         for y in walk([scalar]):
             if not of_value.isdisjoint(y.args):
@@ -82,7 +87,12 @@ class Elements:
         step = max(_LEAST_POINTS, _PIECE // rows)
         if self._has_loop:  # whole tiles, which are the same for every choice of members
             step = -(-step // TILE) * TILE
-        for start in range(0, points.shape[2], step):
+
+        def fill(start: int) -> None:
             piece = slice(start, start + step)
             out[..., piece] = self._evaluate(given, points[..., piece])[0]
+
+        starts = range(0, points.shape[2], step)
+        shared = not self._calls_numpy and (len(starts) >= _MANY_PIECES or self._has_loop)
+        list(in_threads(fill, starts) if shared else map(fill, starts))
         return out

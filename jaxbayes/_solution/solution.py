@@ -45,6 +45,9 @@ MOST_LISTED = 2**20
 """Draws stand in for more nodes than this, where the rule cannot choose to have fewer."""
 VALUES_AT_ONCE, LEAST_COLUMNS = 2**18, 16
 """Nodes times quantities in one integral, which leaves the rule room to refine in little memory."""
+COSTLY, COSTLY_COLUMNS = 1e3, 64
+"""Past these nanoseconds for a point, quantities are likely to share work, such as solving an ODE.
+A sample then takes so many at once."""
 MOST_UNRESOLVED = 0.1
 """A mean with this share in spikes that its rule cannot resolve is not worth attempting."""
 CONSTANT = 1e-9
@@ -293,6 +296,8 @@ class Solution:
         floors = np.broadcast_to(floor, count)
         value, error = np.empty((2, *([each] if each else []), count))
         most = max(LEAST_COLUMNS, VALUES_AT_ONCE // len(self.nodes.log_weights))
+        if self.has_replicates and self.rule.density.cost > COSTLY:
+            most = max(most, COSTLY_COLUMNS)
 
         def floored(block: np.ndarray, points: np.ndarray) -> np.ndarray:
             values = columns(points.reshape(len(points), 1, -1), block) + floors[block, None]

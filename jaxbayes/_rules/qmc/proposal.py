@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxbayes._core.density import Density
-from jaxbayes._numerics.qmc import SCRAMBLES, STRIDE
 from jaxbayes._numerics.samples import effective, logsumexp, temper, thin
+from jaxbayes._numerics.threads import in_threads
 from jaxbayes._rules.qmc.triangular_map import TriangularMap
 from jaxbayes._search.modes import Modes
 
@@ -33,6 +33,8 @@ NEGLIGIBLE_SHARE = 1e-6
 TRUNCATED = 5.0
 """A component is zero at points that are this many times further from it than from the nearest, so
 that a node is weighted against only a few of many components."""
+CHUNK = 2**14
+"""The points that one thread weights at once. With fewer, it would wait for the interpreter."""
 AXIS_COST, NEAR_COST, FAR_COST, MOST_NEAR = 60.0, 14.0, 2.0, 12
 """Nanoseconds for each axis of a node: to make it, and to weight it against each near component and
 against any other."""
@@ -153,8 +155,9 @@ def _log_components(
 ) -> np.ndarray:
     """The log of share times density (components, n). The first ``fitted`` are truncated."""
     logs = np.full((len(components), points.shape[1]), -np.inf)
-    for start in range(0, points.shape[1], SCRAMBLES * STRIDE):
-        columns = slice(start, start + SCRAMBLES * STRIDE)
+
+    def fill(start: int) -> None:
+        columns = slice(start, start + CHUNK)
         chunk, near = points[:, columns], np.ones((len(components), 1), bool)
         if fitted > 2:
             away = np.array([np.abs(c.whiten(chunk)).max(axis=0) for c in components[:fitted]])
@@ -165,6 +168,8 @@ def _log_components(
                 row[:] = component.log_density(chunk)
             elif wanted.any():
                 row[wanted] = component.log_density(chunk.compress(wanted, axis=1))
+
+    list(in_threads(fill, range(0, points.shape[1], CHUNK)))
     return logs + np.log(shares)[:, None]
 
 

@@ -202,9 +202,12 @@ class ImportanceRule(Rule):
 
     def _converged(self, integrand: Integrand) -> ImportanceSums:
         """Sums on the fit's proposal if it can meet the goal, and else on a new one."""
-        aim, sums = self.goal, ImportanceSums(self.sample, integrand, self.sizes)
+        aim, first = self.goal, self._at_most(settings.FIRST_FOR_QUESTION)
+        sums = ImportanceSums(self.sample, integrand, first)
         self.tails.mark_divergent(sums)
-        uncovered = np.exp(sums.uncovered(joined(*self.tails.probes(sums))).log_weights).sum() > aim
+        if (uncovered := self._is_uncovered(sums)) or sums.error > aim:
+            sums.extend(self.sizes)
+            uncovered = uncovered and self._is_uncovered(sums)
         proposal = self._with_remote_modes(sums)
         uncovered |= proposal is not self.sample.proposal
         needed = forecast(sums.count, sums.error, enough := self._enough(settings.ENOUGH))
@@ -220,6 +223,10 @@ class ImportanceRule(Rule):
             if uncovered or adapted.error < sums.error:
                 return adapted
         return sums
+
+    def _is_uncovered(self, sums: ImportanceSums) -> bool:
+        probes = joined(*self.tails.probes(sums))
+        return bool(np.exp(sums.uncovered(probes).log_weights).sum() > self.goal)
 
     @cached_property
     def _integrand_modes(self) -> IntegrandModes:

@@ -71,6 +71,8 @@ SMALL_EVENT = 0.1
 EVENT_ERROR, EVENT_NODES = 0.3, 20
 """An event's proposal is fitted to the fit's nodes inside it, if they give its mass to this
 relative error and are so many for each axis. Otherwise its modes are searched for."""
+FIRST_FOR_QUESTION = 2**16 + 2**14
+"""The nodes on which a mean is first tried. The fit may have needed far more, for its worst sd."""
 OPTIMISM, NEAR_ENOUGH = 2.0, 3.0
 """The fit's nodes are doubled for a question if the forecast is within the first factor of the
 budget. Failing that, a new proposal is adapted unless the error is within the second of the aim."""
