@@ -10,7 +10,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
@@ -26,7 +26,7 @@ from jaxbayes._backend.program import Staged
 from jaxbayes._ir.node import Node
 from jaxbayes._ir.special import broadcast_to
 from jaxbayes._ir.tables import padded
-from jaxbayes._jax.compiler import COMPILING, compile_function, default_device
+from jaxbayes._jax.compiler import COMPILING, default_device, lower_function
 from jaxbayes._numerics.blas import single_blas_thread
 
 _CALL_NS = 15_000
@@ -80,13 +80,14 @@ _small_tile, _large_tile = partial(_tile, False), partial(_tile, True)
 
 
 @lru_cache(maxsize=128)
-def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> Any:
+def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> Future[Any]:
     """Each spec is an argument's shape, type and sharding."""
     function, mesh = partial(tile, output, _is_host(device)), getattr(specs[0][2], "mesh", None)
     if mesh is not None:
         function = _on_each_device(function, mesh, tuple(spec[2].spec for spec in specs))
     structs = (jax.ShapeDtypeStruct(shape, dtype, sharding=on) for shape, dtype, on in specs)
-    return compile_function(function, *structs, device=device, cpu_options=_CPU_OPTIONS)
+    finish = lower_function(function, *structs, device=device, cpu_options=_CPU_OPTIONS)
+    return _pool(os.getpid(), "compiler").submit(finish)
 
 
 def _on_each_device(function: Callable[..., Any], mesh: Mesh, specs: tuple[Any, ...]) -> Any:
@@ -102,9 +103,9 @@ def _on_each_device(function: Callable[..., Any], mesh: Mesh, specs: tuple[Any, 
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, as threads do not survive a fork."""
-    return ThreadPoolExecutor(CORES, "jaxbayes")
+def _pool(process: int, job: str = "kernels") -> ThreadPoolExecutor:
+    """One pool for each job and process, as threads do not survive a fork."""
+    return ThreadPoolExecutor(CORES, f"jaxbayes {job}")
 
 
 def _is_host(device: Any) -> bool:
@@ -221,14 +222,25 @@ class Runner:
         arguments, key = self._arguments(job, mesh, send), (tile, job[0].shape, job[-2].shape, mesh)
         with jax.enable_x64(True), jax.disable_jit(False):
             if key not in self._executables:
-                alone = jax.sharding.make_single_device_sharding(self.device)
-                specs = (
-                    (a.shape, a.dtype, alone if mesh is None else a.sharding) for a in arguments
-                )
-                output = self.staged.kernel.output
-                with COMPILING:
-                    self._executables[key] = _compile(tile, output, tuple(specs), self.device)
+                self._executables[key] = self._compiling(tile, arguments, mesh).result()
             return self._executables[key](*arguments)
+
+    def _compiling(self, tile: Tile, arguments: list[Any], mesh: Mesh | None) -> Future[Any]:
+        alone = jax.sharding.make_single_device_sharding(self.device)
+        specs = ((a.shape, a.dtype, alone if mesh is None else a.sharding) for a in arguments)
+        with COMPILING:
+            return _compile(tile, self.staged.kernel.output, tuple(specs), self.device)
+
+    def expect_calls(self, d: int, count: int) -> None:
+        """If calls of so many points will take the large tile, compile it on a spare core now."""
+        single = self.staged.scalars.shape[1] == 1 and self._mesh is None
+        if single and self._on_host and CORES > 1 and self._is_long(count):
+            job = np.empty((d, 1, self._large)), None
+            self._compiling(_large_tile, self._arguments(job, None, np.asarray), None)
+
+    def _is_long(self, count: int) -> bool:
+        slow = count * (self._cost + _CALL_NS / self._small) > _REPAYS_NS
+        return slow and count >= self.workers * self._large > self._small
 
     def map(
         self, tile: Tile, job: Callable[[int], Job], items: Sequence[int], points: int
@@ -279,9 +291,7 @@ class Runner:
 
     def _single(self, points: np.ndarray) -> np.ndarray:
         d, count = points.shape
-        slow = count * (self._cost + _CALL_NS / self._small) > _REPAYS_NS
-        large = slow and count >= self.workers * self._large > self._small
-        tile, size = self._tile_for(count, large)
+        tile, size = self._tile_for(count, self._is_long(count))
 
         def job(start: int) -> Job:
             part = points[:, None, start : start + size]
