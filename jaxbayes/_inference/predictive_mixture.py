@@ -144,14 +144,16 @@ class PredictiveMixtures:
             len(x) if x.ndim > 1 else 0,
         )
 
-    def small_mean_of(self, aspects: Sequence[str], member: np.ndarray, x: np.ndarray) -> Estimate:
-        """Like `mean_of` for the first aspect at one value, with no floor. The others guide it."""
+    def small_mean_of(
+        self, aspects: Sequence[str], member: np.ndarray, x: np.ndarray, rough: float
+    ) -> Estimate:
+        """Like `mean_of` at one value, relative to itself. Later aspects only guide the rule."""
 
         def log_term(aspect: str, points: np.ndarray) -> np.ndarray:
             logs = self[aspect](points.reshape(len(points), 1, -1), member, x)
             return np.fmax(logs, -np.inf).reshape(points.shape[1:])
 
-        return self.solution.mean_of_exp(*(partial(log_term, aspect) for aspect in aspects))
+        return self.solution.mean_of_exp(rough, *(partial(log_term, aspect) for aspect in aspects))
 
     @ignore_fp_errors
     def rough_mean_of(self, aspect: str, members: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -372,7 +374,7 @@ class PredictiveCDF(CDF):
         value, error = means[0] * unit, errors.max(axis=0) * unit
         faint = value < np.maximum(error / ROUGH_TAIL, FAINT * unit)
         for i in np.flatnonzero(faint).tolist() if len(x) <= MOST_FAR_TAILS else ():
-            again = site.small_mean_of(aspects, self._member, x[i : i + 1])
+            again = site.small_mean_of(aspects, self._member, x[i : i + 1], FLOOR * value[i])
             if np.isfinite(again.value) and again.error < max(error[i], again.value):
                 value[i], error[i] = again
         worst = np.nan_to_num(error / np.maximum(value, unit)).max()

@@ -174,7 +174,7 @@ class Predictor:
         if not target:
             return None
         # A trapezoid grid can keep the fit's aim in one more dimension than it is chosen for.
-        one_more = len(target.axes) == FEW + 1
+        one_more = len(target.axes) == FEW + 1 and all(x.kind != "integer" for x in target.axes)
         for tol in (fitted.aim, fitted.tol) if one_more else (fitted.tol,):
             try:
                 joint = solve(target, tol=tol)

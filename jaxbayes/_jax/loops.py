@@ -134,5 +134,18 @@ def _while(equation: Any, args: Sequence[Any], apply: Apply) -> Results:
     count, state = lax.while_loop(
         lambda c: goes_on(c[1]) & (c[0] >= 0) & (c[0] < limit), step, start
     )
-    unfinished = goes_on(state) | (count < 0)
+    unfinished = _run(_goal(params["cond_jaxpr"]), [*args[:first], *state], apply)[0][0]
+    unfinished |= count < 0
     return [nan_where(unfinished, x) for x in state], [unfinished]
+
+
+def _goal(closed: Any) -> Any:
+    """The part of a loop's condition that says that it has work left.
+
+    ``odeint`` also stops at its ``mxstep`` or on a step of zero, and then extrapolates in silence.
+    Its first test is whether it has reached the time of the next output.
+    """
+    jaxpr = getattr(closed, "jaxpr", closed)
+    if "jax/experimental/ode.py" not in (jaxpr.debug_info.func_src_info or "").replace("\\", "/"):
+        return closed
+    return jaxpr.replace(eqns=jaxpr.eqns[:1], outvars=jaxpr.eqns[0].outvars)

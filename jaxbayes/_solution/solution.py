@@ -56,6 +56,8 @@ LEAST_SCAN_UNIT = 1e-100
 """Far from a spike its values all but underflow. In units of those, its top would overflow."""
 MOST_REMOTE = 64
 """The means of one call that a rule takes to diverge, and that are searched for a remote mode."""
+LEAST_FLOOR = 1e-50
+"""A probability over this is still far from the size at which a quantity counts as remote."""
 SOUND_TAIL = 0.05
 """The relative error up to which a tail that was found as an event replaces that of the CDF."""
 UNSEEN_NODES = 8.0
@@ -266,17 +268,19 @@ class Solution:
         return remote_mean(density, modes, lambda points: one(points)[0], self.log_evidence)
 
     @ignore_fp_errors
-    def mean_of_exp(self, log_function: Function, *guides: Function) -> Estimate:
+    def mean_of_exp(self, rough: float, log_function: Function, *guides: Function) -> Estimate:
         """The mean of a positive scalar that is given by its log, to the aim relative to itself.
 
-        A rule that might miss it refines for the exponentials of the ``guides`` too.
+        A rule that might miss it refines for the exponentials of the ``guides`` too. A floor of
+        about its ``rough`` value keeps a tail that rises steeply from passing for a divergent one.
         """
         if self.failures is None and (found := self.rule.mean_of_exp(log_function)):
             return found
+        floor = max(rough, LEAST_FLOOR)
         value, error = self.expect(
-            lambda at: np.exp([f(at) for f in (log_function, *guides)]), arbitrary=False
+            lambda at: np.exp([f(at) for f in (log_function, *guides)]) + floor, arbitrary=False
         )
-        return Estimate(value[0], error[0])
+        return Estimate(value[0] - floor, error[0])
 
     def means(
         self,

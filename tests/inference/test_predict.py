@@ -356,3 +356,33 @@ def test_a_count_beyond_any_integer_axis_is_a_negative_binomial(exposure):
     exact, q = stats.nbinom(10, 2 / (2 + exposure)), [0.025, 0.5, 0.975]
     assert [k.mean(), k.std()] == pytest.approx([exact.mean(), exact.std()], rel=1e-5)
     assert k.ppf(q) == pytest.approx(stats.gamma(10, scale=exposure / 2).ppf(q), rel=1e-4)
+
+
+def unknown_normal(n, y=None):
+    mu, sd = numpyro.sample("mu", jb.dist.Flat()), numpyro.sample("sd", jb.dist.ScalePrior())
+    with numpyro.plate("rows", n):
+        numpyro.sample("y", dist.Normal(mu, sd), obs=y)
+
+
+def test_a_heavy_tail_keeps_its_digits():
+    y, at = np.array([9.8, 10.4, 10.1, 9.5, 10.9]), np.array([20, 55, 60, 70, 1000])
+    got = jb.fit(unknown_normal, {"n": 5, "y": y}).predict()["y[0]"]
+    exact = stats.t(4, y.mean(), y.std(ddof=1) * 1.2**0.5)
+    np.testing.assert_allclose(got.sf(at), exact.sf(at), rtol=1e-5)
+
+
+def test_an_absurd_number_of_new_rows_is_refused():
+    post = jb.fit(unknown_normal, {"n": 5, "y": np.arange(5.0)})
+    with pytest.raises(jb.JaxBayesError, match="at most 100,000,000 rows"):
+        post.predict({"n": 10**10})
+
+
+def test_a_count_that_feeds_another_is_predicted_from_a_sample():
+    def model(x, k=None, y=None):
+        rate, p = numpyro.sample("rate", dist.Gamma(2, 1)), numpyro.sample("p", dist.Beta(2, 2))
+        k = numpyro.sample("k", dist.Poisson(rate * x), obs=k)
+        numpyro.sample("y", dist.Binomial(k, p), obs=y)
+
+    post = jb.fit(model, {"x": [1.0, 2, 3], "k": [4, 7, 13], "y": [1, 3, 4]})
+    got = post.predict({"x": [5.0]})["y[0]"]
+    assert got.mean() == pytest.approx(5 * 26 / 7 * 10 / 28, abs=3 * got.error * got.std())

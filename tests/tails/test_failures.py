@@ -186,3 +186,13 @@ def test_a_proper_prior_with_a_bounded_likelihood_is_not_called_improper():
 def test_a_factor_that_cancels_its_prior_is_refused(prior, factor):
     with pytest.raises((jb.AccuracyError, jb.ImproperPosteriorError), match="'a'"):
         jb.fit(lambda: numpyro.factor("tilt", factor(sample("a", prior))))
+
+
+def test_a_solver_that_stops_at_its_own_step_limit_has_failed():
+    def model(mxstep):
+        k, t = sample("k", dist.LogNormal(1.5, 1)), np.array([0, 1, 2, 5, 10.0])
+        path = odeint(lambda c, t, k: k * (1 - c), 0.0, t, k, mxstep=mxstep)
+        sample("y", dist.Normal(path, 0.05), obs=np.array([0, 0.97, 1.03, 0.99, 1.01]))
+
+    with pytest.raises(jb.AccuracyError, match=r"'k' grows past.*mxstep"):
+        jb.fit(lambda: model(40))

@@ -59,8 +59,9 @@ def _why(opaque: Opaque | None) -> str:
         return OUT_OF_RANGE
     if opaque.has_limit:
         return (
-            f"a loop gives NaN, as it does at its limit of {loops.MAX_STEPS:,} steps. For a stiff "
-            "ODE use an implicit solver or a closed form, or else narrow the prior"
+            f"a loop gives NaN, as it does at its limit of {loops.MAX_STEPS:,} steps or at "
+            "odeint's mxstep. For a stiff ODE use an implicit solver or a closed form, or else "
+            "narrow the prior"
         )
     return (
         f"{opaque.name} gives NaN or overflows. Make it stable there, as with a jitter "

@@ -15,6 +15,7 @@ from jaxbayes._model.changes.new_levels import later_arguments
 from jaxbayes._model.changes.roles import Roles, RowArguments
 from jaxbayes._model.target import Target
 from jaxbayes._model.tracing.data import Columns, Path, Signature, flatten, hint, with_values
+from jaxbayes._model.tracing.sizes import check_rows
 from jaxbayes._model.tracing.tracer import ModelTracer
 from jaxbayes.errors import DataError
 
@@ -64,6 +65,7 @@ def names_of(paths: Iterable[Path]) -> str:
 
 def _placeholder(fitted: np.ndarray, axis: int, count: int | None) -> np.ndarray:
     """Copies of the first fitted row, which the model is known to accept."""
+    check_rows("The new data", (count or 1, *fitted.take(0, axis).shape))
     return np.asarray(fitted.take(0 if count is None else np.zeros(count, int), axis))
 
 
