@@ -179,6 +179,12 @@ class LogDensityProgram:
         return Evaluator([concave_if([self.row_log_prob(term) for term in self.terms])])
 
     @cached_property
+    def has_edges(self) -> bool:
+        """Whether any condition on the point can make the density zero."""
+        required = (ok for term in self.terms for ok in self.conditions(term).values())
+        return any(ok.varies for ok in (*self.layout.conditions, *required))
+
+    @cached_property
     def values(self) -> Program:
         return Program(self.layout.values)
 

@@ -150,6 +150,12 @@ class Target(View):
         """Whether the formula of the density, in the model's units, is sure to be log-concave."""
         return min(self.powers) >= 0 and bool(self.program.concave(self.inputs)[0].all())
 
+    @property
+    def has_one_mode(self) -> bool:
+        """Whether the density is sure to be log-concave all over its own coordinates."""
+        plain = all(axis.kind == "linear" for axis in self.axes) and not self.program.has_edges
+        return plain and self.is_log_concave
+
     # Other targets of the same trace.
 
     def single(self, problem: int) -> "Target":
@@ -237,6 +243,10 @@ class Stack(View):
     def __init__(self, targets: Sequence[Target]) -> None:
         super().__init__(joined([target.staged for target in targets]))
         self._targets = targets
+
+    @property
+    def has_one_mode(self) -> bool:
+        return all(target.has_one_mode for target in self._targets)
 
     def single(self, problem: int) -> Target:
         return self._targets[problem]

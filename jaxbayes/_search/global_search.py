@@ -80,6 +80,8 @@ class Effort(NamedTuple):
 
 
 FRUGAL = Effort(scan=64, line=128, rounds=2, modes_a_round=1, frugal=True)
+ONE_MODE = Effort(scan=32, line=128, starts=1)
+"""For a density that is known to have no other. Its lines show only how far the mass reaches."""
 
 
 def search(

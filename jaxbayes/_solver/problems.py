@@ -17,7 +17,7 @@ from jaxbayes._model.structure.priors import flat_axes
 from jaxbayes._model.target import Stack, Target
 from jaxbayes._numerics.samples import centre_and_width
 from jaxbayes._search import oscillation
-from jaxbayes._search.global_search import FRUGAL, search
+from jaxbayes._search.global_search import FRUGAL, ONE_MODE, search
 from jaxbayes._search.hints import with_hints
 from jaxbayes._search.modes import SearchResult
 from jaxbayes._solution.rule import Rule
@@ -93,6 +93,7 @@ class Problems:
             self.target.expect_calls(LONGEST_CALL)
         sparing = self.target.count == 1 and self.program.calls_numpy
         effort = SPARING if sparing and len(self.target.axes) > 1 else None
+        effort = ONE_MODE if self.target.has_one_mode else effort
         result = search(self.density, np.arange(self.target.count), effort)
         # Each of a batch of small variations would be staged again, which costs more than its fit.
         if self.target.count == 1 or len(self.target.axes) > FEW or isinstance(self.target, Stack):

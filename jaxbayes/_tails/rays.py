@@ -92,6 +92,7 @@ def follow(density: Density, rays: Rays, aim: float) -> Profile:
     """Follow rays while they could move the mass or a parameter's moment."""
     points, rows = rays.at(density, STRIDES), np.arange(len(rays.axis))
     logs, values = density.log_density(points, rays.problem), density.values(points, rays.problem)
+    values = values[(values[..., -1] != values[..., 0]).any(axis=1)]  # those that any ray moves
     z = np.abs(values - values[..., :1])
     z = np.nan_to_num(z / z[..., _ONE_WIDTH, None]).max(axis=0, initial=1)
     terms = logs[:, : len(_NEAR)] + np.log(np.gradient(_NEAR))
