@@ -5,6 +5,9 @@ and the spread of a few runs estimates the rounding error. It sees what no bound
 can: cancellation within a user's own expression, such as (1 - exp(-k t)) / k at a tiny k. It is far
 slower than the kernel, and is meant for a few points.
 
+Those runs also saturate where a result overflows. That shows an infinity which has come back as a
+wrong number, as in exp(z - log(1 + 2 exp(z))).
+
 Parker (1997), Monte Carlo Arithmetic: exploiting randomness in floating-point arithmetic.
 """
 
@@ -22,6 +25,7 @@ from jaxbayes._ir.ops import ELEMENTWISE
 
 _RUNS = 4
 """The first is not perturbed. Three more give the order of the error, which is all that is used."""
+_LARGEST = 1e308
 _MOST_ROWS = 2000
 """A longer table is sampled, which bounds the time."""
 
@@ -39,7 +43,12 @@ def noise(staged: Staged, points: np.ndarray) -> np.ndarray:
         if x.spec.rounds == "unless integers":
             parts = [value, *args] if x.op in ELEMENTWISE else [value]
             error = error * ~np.all(np.broadcast_arrays(*map(_is_integer, parts)), axis=0)
-        return value * (1 + error)
+        value = value * (1 + error)
+        if x.spec.leaves_range and np.isinf(value).any():
+            regular = operation(x)(*(np.where(np.isfinite(a), np.sign(a), a) for a in args))
+            overflowed = np.isinf(value) & np.isfinite(regular) & (sizes > 0)
+            value = np.where(overflowed, np.sign(value) * _LARGEST, value)
+        return value
 
     def semantics(x: Node) -> Callable[..., Any]:
         return (

@@ -10,7 +10,7 @@ each table.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -25,6 +25,7 @@ RUNTIME_SCALARS = 4
 """The first scalars of every kernel are set at run time, with no new data stage."""
 _UNFUSED = 2
 """How many times slower an elementwise operation is outside a row sum."""
+_GROWING = {"exp", "expm1", "sinh", "cosh", "pow"}
 _LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "svd", "qr", "geqrf"}
 
 
@@ -45,6 +46,19 @@ class Kernel:
     """Rough nanoseconds a row, by the position of each array that is a table."""
     factorises: bool
     """Whether it may call LAPACK, whose own threads would compete with those of the tiles."""
+
+    @cached_property
+    def may_hide_overflow(self) -> bool:
+        """Whether it takes the log or the root of something that an exponential may make infinite."""
+        bodies = [x.params[0] for x in walk([self.output]) if x.op == "rowsum"]
+        large: set[Node] = set()
+        for x in walk([self.output, *bodies]):
+            if x.op in ("log", "log1p", "sqrt", "pow") and x.args[0] in large:
+                return True
+            grows = x.op in _GROWING and x.args[0].op != "point"
+            if grows or not large.isdisjoint(x.args):
+                large.add(x)
+        return False
 
     def cost_with(self, rows: Sequence[int]) -> float:
         """Rough nanoseconds a point, if the arrays have these numbers of rows."""

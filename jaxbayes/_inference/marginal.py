@@ -206,7 +206,7 @@ class Marginal:
         ----------
         x : array_like
             Values of the quantity. Up to eight in a far tail keep their relative accuracy, down
-            to about 1e-12. A smaller probability may be given as zero.
+            to 1e-12 at least. A smaller probability may be given as zero.
 
         Returns
         -------

@@ -37,6 +37,8 @@ LEFT_WITHOUT_MOMENTS = 1e-4
 INTERPOLATED, COARSER = 1 << 15, 3
 """The nodes that an ordinary rule interpolates, for a variable that is narrower than its gaps, and
 how many times fewer there are in the set that checks the answer."""
+OTHER_NODES = 2**14
+"""Of an even sample, which checks nodes that skip integers to about 1e-4."""
 
 OuterSolver = Callable[[Counted, SearchResult], Solution]
 """Integrates a density of few parameters by an ordinary rule."""
@@ -106,7 +108,17 @@ def integrate_outer(
     level.moments.mean[:known], level.moments.sd[:known] = solution.mean, solution.sd
     interpolate = partial(solution.rule.interpolated_nodes, INTERPOLATED // COARSER)
     level = level._replace(error=level.error + solution.error)
-    return OuterIntegral(density, search, level, replace(nodes, interpolate=interpolate), solution)
+    coarse = replace(nodes, interpolate=interpolate)
+    if _skips_integers(density, nodes, aim) and (other := solution.rule.other_nodes()):
+        coarse = OuterNodes(*other.take(slice(OTHER_NODES)).normalised())
+    return OuterIntegral(density, search, level, coarse, solution)
+
+
+def _skips_integers(density: MarginalDensity, nodes: OuterNodes, aim: float) -> bool:
+    """Whether a few values stand for a run of integers, which suits only a smooth function."""
+    points = nodes.without_lightest(aim).points
+    rows = (row for row, axis in zip(points, density.axes) if axis.kind == "integer")
+    return any((np.diff(np.unique(row)) > 1).any() for row in rows)
 
 
 def ordinary_is_affordable(density: MarginalDensity) -> bool:

@@ -156,6 +156,10 @@ class Target(View):
         plain = all(axis.kind == "linear" for axis in self.axes) and not self.program.has_edges
         return plain and self.is_log_concave
 
+    @property
+    def may_hide_overflow(self) -> bool:
+        return self.staged.density.kernel.may_hide_overflow
+
     # Other targets of the same trace.
 
     def single(self, problem: int) -> "Target":
@@ -247,6 +251,10 @@ class Stack(View):
     @property
     def has_one_mode(self) -> bool:
         return all(target.has_one_mode for target in self._targets)
+
+    @property
+    def may_hide_overflow(self) -> bool:
+        return self._targets[0].may_hide_overflow
 
     def single(self, problem: int) -> Target:
         return self._targets[problem]

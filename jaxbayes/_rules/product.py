@@ -90,6 +90,9 @@ class ProductRule(Rule):
     def _even_sample(self) -> WeightedSample:
         return even_sample(len(self.density.axes), self.from_uniforms)
 
+    def other_nodes(self) -> WeightedSample:
+        return self._even_sample
+
     @cached_property
     def _is_large(self) -> bool:
         return len(self.density.axes) > 2 and len(self.nodes().log_weights) > LARGE

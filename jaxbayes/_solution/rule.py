@@ -208,6 +208,10 @@ class Rule(ABC):
         """About this many nodes between those of the fit, if they take no further evaluations."""
         return None
 
+    def other_nodes(self) -> WeightedSample | None:
+        """Nodes unlike those of the fit, if they take no further evaluations."""
+        return None
+
     def axis_nodes(self, axis: int, count: int) -> WeightedSample | None:
         """Coordinates (n,) and log volumes that follow the modes and edges of one axis's marginal,
         with ``count`` to each smooth piece."""

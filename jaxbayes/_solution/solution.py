@@ -25,7 +25,7 @@ from jaxbayes._solution.spikes import Spikes, find_spikes
 from jaxbayes._tails import failures
 from jaxbayes._tails.failures import Failures
 from jaxbayes._tails.poles import poles
-from jaxbayes._tails.remote_means import remote_mean
+from jaxbayes._tails.remote_means import remote_mean, remote_mean_of_exp
 from jaxbayes._tails.remote_moments import remote_verdicts
 from jaxbayes._univariate.base import Distribution, Moments
 from jaxbayes.errors import AccuracyError
@@ -56,6 +56,8 @@ LEAST_SCAN_UNIT = 1e-100
 """Far from a spike its values all but underflow. In units of those, its top would overflow."""
 MOST_REMOTE = 64
 """The means of one call that a rule takes to diverge, and that are searched for a remote mode."""
+BEYOND_NODES = 1e-13
+"""A smaller probability may come from parameters so unlikely that no node lies near them."""
 LEAST_FLOOR = 1e-50
 """A probability over this is still far from the size at which a quantity counts as remote."""
 SOUND_TAIL = 0.05
@@ -274,13 +276,18 @@ class Solution:
         A rule that might miss it refines for the exponentials of the ``guides`` too. A floor of
         about its ``rough`` value keeps a tail that rises steeply from passing for a divergent one.
         """
-        if self.failures is None and (found := self.rule.mean_of_exp(log_function)):
-            return found
-        floor = max(rough, LEAST_FLOOR)
-        value, error = self.expect(
-            lambda at: np.exp([f(at) for f in (log_function, *guides)]) + floor, arbitrary=False
-        )
-        return Estimate(value[0] - floor, error[0])
+        found = self.rule.mean_of_exp(log_function) if self.failures is None else None
+        if found is None:
+            floor = max(rough, LEAST_FLOOR)
+            value, error = self.expect(
+                lambda at: np.exp([f(at) for f in (log_function, *guides)]) + floor, arbitrary=False
+            )
+            found = Estimate(value[0] - floor, error[0])
+        if found.value < BEYOND_NODES and (exact := self.rule.exact_subspace(log_function)):
+            remote = remote_mean_of_exp(*exact, self.log_evidence)
+            if remote and remote.value - remote.error > found.value:
+                return remote
+        return found
 
     def means(
         self,

@@ -14,7 +14,7 @@ from jaxbayes._core.density import Density, bounds, project
 from jaxbayes._core.views import Restricted, View
 from jaxbayes._model import variants
 from jaxbayes._model.diagnosis import breakdown
-from jaxbayes._model.target import Target
+from jaxbayes._model.target import Stack, Target
 from jaxbayes._numerics.linalg import marginal_sd
 from jaxbayes._numerics.samples import WeightedSample, centre_and_width, resample
 from jaxbayes._search.global_search import search
@@ -59,13 +59,13 @@ class _Uncompiled(View):
         return self._target.cancellation(points)
 
 
-def screen(density: Density, modes: Modes, aim: float) -> np.ndarray:
+def screen(density: Target | Stack, modes: Modes, aim: float) -> np.ndarray:
     """The problems of a batch in which a ray from the mode may meet a failure that matters."""
     if not len(modes.problem):
         return modes.problem
     origins = WeightedSample(modes.point.T, np.zeros(len(modes.problem)))
     rays = Rays.cast(modes.problem, origins, marginal_sd(modes.cov_sqrt), range(len(density.axes)))
-    return np.unique(rays.problem[suspects(density, rays, aim)])
+    return np.unique(rays.problem[suspects(density, rays, aim, density.may_hide_overflow)])
 
 
 def find(
@@ -97,7 +97,12 @@ def find(
     rays = Rays.cast(0 * chosen, origins, np.tile(widths, (len(chosen), 1)), axes)
     prior = cache(lambda: breakdown.log_density(target, latents_only=True))
     return failures.examine(
-        density, rays, aim, lambda at: prior()(at), partial(breakdown.cause, target)
+        density,
+        rays,
+        aim,
+        lambda at: prior()(at),
+        partial(breakdown.cause, target),
+        target.may_hide_overflow,
     )
 
 

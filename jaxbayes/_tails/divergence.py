@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes._core.density import Axis
+from jaxbayes._core.density import LIMITS, Axis
 from jaxbayes._numerics.samples import WeightedSample
 from jaxbayes.errors import ImproperPosteriorError
 
@@ -60,9 +60,9 @@ def _remote_ends(axes: Sequence[Axis], points: np.ndarray) -> dict[tuple[int, in
     """For each (axis, sign) on which points pass the overflow limit, those in the last third."""
     ends = {}
     for index, axis in enumerate(axes):
-        for sign in (-1, 1):
-            x = sign * points[index]
-            if (end := x.max(initial=0)) > OVERFLOW_LIMITS[axis.kind]:
+        for sign, bound in (-1, axis.low), (1, axis.high):
+            x, bounded = sign * points[index], abs(bound) <= LIMITS[axis.kind]
+            if (end := x.max(initial=0)) > OVERFLOW_LIMITS[axis.kind] and not bounded:
                 ends[index, sign] = x > last_third(axis.kind, end)
     return ends
 

@@ -55,10 +55,15 @@ class Failures(NamedTuple):
 
 
 def examine(
-    density: Density, rays: Rays, aim: float, log_prior: Function, cause: Cause
+    density: Density,
+    rays: Rays,
+    aim: float,
+    log_prior: Function,
+    cause: Cause,
+    all_far: bool = False,
 ) -> Failures | None:
     """The failures that the rays of a single problem meet, a direction at a time."""
-    profile, direction = follow(density, rays, aim), 2 * rays.axis + (rays.step > 0)
+    profile, direction = follow(density, rays, aim, all_far), 2 * rays.axis + (rays.step > 0)
     suspect, parts = profile.ends | profile.far, []
     for way in np.unique(direction[suspect]):
         index = np.flatnonzero(suspect & (direction == way))
@@ -82,7 +87,8 @@ def _examine_parallel(
     if onset is not None:
         edge = np.minimum(edge, np.maximum((onset - rays.start) / rays.step, 0))
         reason = (
-            "rounding drowns it, as large terms cancel. Write it in a form that does not cancel"
+            "rounding drowns it, as large terms cancel or overflow. Write it in a form that does "
+            "not cancel, as with jnp.logaddexp or jnp.expm1"
         )
     elif len(first := np.flatnonzero(np.isfinite(edge) & ~constrained)[:1]):
         edge[constrained], ray = np.inf, rays.take(first)

@@ -88,8 +88,11 @@ class Profile(NamedTuple):
         return Profile(*(field[index] for field in self))
 
 
-def follow(density: Density, rays: Rays, aim: float) -> Profile:
-    """Follow rays while they could move the mass or a parameter's moment."""
+def follow(density: Density, rays: Rays, aim: float, all_far: bool = False) -> Profile:
+    """Follow rays while they could move the mass or a parameter's moment.
+
+    ``all_far`` says that the density may be spoilt at any distance, as by a hidden overflow.
+    """
     points, rows = rays.at(density, STRIDES), np.arange(len(rays.axis))
     logs, values = density.log_density(points, rays.problem), density.values(points, rays.problem)
     values = values[(values[..., -1] != values[..., 0]).any(axis=1)]  # those that any ray moves
@@ -113,12 +116,12 @@ def follow(density: Density, rays: Rays, aim: float) -> Profile:
     )
     far = distance[rows, last] > unit * np.array([FAR[kind] for kind in kinds])[rays.axis]
     ends = matters[rows, last] & (logs[rows, last + 1] < LOG_ZERO)
-    return Profile(log_line, last, shares[rows, last], ends, far)
+    return Profile(log_line, last, shares[rows, last], ends, far | all_far)
 
 
-def suspects(density: Density, rays: Rays, aim: float) -> np.ndarray:
+def suspects(density: Density, rays: Rays, aim: float, all_far: bool = False) -> np.ndarray:
     """Which rays end in a zero, or are spoilt by rounding, while they still matter."""
-    profile = follow(density, rays, aim)
+    profile = follow(density, rays, aim, all_far)
     suspect, far = profile.ends.copy(), np.flatnonzero(profile.far & ~profile.ends)
     if len(far):
         t = STRIDES[profile.last[far, None] + [0, 1]]

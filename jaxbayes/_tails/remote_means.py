@@ -1,4 +1,4 @@
-"""Finite means that lie so far out that a rule takes them to diverge.
+"""Means that lie so far out that a rule takes them to diverge, or finds nothing of them.
 
 The square of exp(8 a), for a standard normal a, draws on values of 1e110. A rule reads a sum that
 such values decide as one with no limit. But this integrand has a mode, at a = 16, and falls away
@@ -15,6 +15,7 @@ from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.linalg import marginal_sd
 from jaxbayes._search.modes import Modes
 from jaxbayes._search.newton import newton
+from jaxbayes._search.optimise import maximise
 from jaxbayes._tails.ray_ends import at, directions
 
 DISTANCES = np.r_[0, np.geomspace(3, 60, 24)]
@@ -48,24 +49,35 @@ def remote_mean(
     found = newton(tilted, mode.take(np.zeros(len(starts), int))._replace(point=starts))
     if not found.smooth.all():
         return None
+    sign = np.sign(function(found.point.T))
+    sizes = Reweighted(density, lambda x: np.log(np.abs(function(x))))
     parts = [
-        _around(density, found.take(slice(i, i + 1)), function, log_evidence)
-        for i in range(len(found.problem))
+        _mass_around(sizes, found.take(slice(i, i + 1)), log_evidence) for i in range(len(sign))
     ]
-    return Estimate(*np.sum(parts, axis=0))
+    value, error = np.transpose(parts)
+    return Estimate(value @ sign, error.sum())
 
 
-def _around(density: Density, mode: Modes, function: Function, log_evidence: float) -> Estimate:
-    """What the neighbourhood of one mode of the integrand adds to the mean."""
+def remote_mean_of_exp(
+    density: Density, modes: Modes, log_function: Function, log_evidence: float
+) -> Estimate | None:
+    """The mean of a function that underflows at the nodes. Its log leads to where that lies."""
+    if any(axis.kind == "integer" for axis in density.axes):
+        return None
+    tilted = Reweighted(density, log_function)
+    found = maximise(tilted, modes.take(slice(1))).take(slice(1))
+    return _mass_around(tilted, found, log_evidence) if found.smooth[0] else None
+
+
+def _mass_around(density: Density, mode: Modes, log_evidence: float) -> Estimate:
+    """That of the neighbourhood of one mode, over the evidence."""
     d, (root,) = len(density.axes), mode.cov_sqrt
     shift = qmc.shifts(0, 1, d)[0]
     strides = [qmc.sobol(shift, i * qmc.STRIDE, qmc.STRIDE) for i in range(ROUNDS)]
     t = stdtrit(FREEDOM, np.concatenate(strides, axis=2))
     log_proposal = (_LOG_T_NORMALISER - (FREEDOM + 1) / 2 * np.log1p(t * t / FREEDOM)).sum(axis=0)
     points = mode.point.T[..., None] + np.tensordot(root, t, 1)
-    values = function(points)
-    logs = density.log_density(points) + np.log(np.abs(values)) - log_proposal
-    logs += np.linalg.slogdet(root)[1] - log_evidence
-    means = np.where(np.isfinite(logs), np.sign(values) * np.exp(logs), 0).mean(axis=1)
-    scatter = (means / np.abs(means).max()).std(ddof=1) * np.abs(means).max()
+    logs = density.log_density(points) - log_proposal + np.linalg.slogdet(root)[1] - log_evidence
+    means = np.where(np.isfinite(logs), np.exp(logs), 0).mean(axis=1)
+    scatter = (means / means.max()).std(ddof=1) * means.max()
     return Estimate(means.mean(), qmc.CONFIDENCE * scatter / np.sqrt(qmc.SCRAMBLES))

@@ -386,3 +386,26 @@ def test_a_count_that_feeds_another_is_predicted_from_a_sample():
     post = jb.fit(model, {"x": [1.0, 2, 3], "k": [4, 7, 13], "y": [1, 3, 4]})
     got = post.predict({"x": [5.0]})["y[0]"]
     assert got.mean() == pytest.approx(5 * 26 / 7 * 10 / 28, abs=3 * got.error * got.std())
+
+
+def test_a_tail_that_no_node_reaches():
+    def model(y=None):
+        numpyro.sample("y", dist.Exponential(numpyro.sample("rate", dist.Gamma(1, 1))), obs=y)
+
+    got, at = jb.fit(model, {"y": np.full(7, 2.0)}).predict()["y[0]"], np.array([1e4, 1e5])
+    np.testing.assert_allclose(got.sf(at), stats.lomax(8, scale=15).sf(at), rtol=1e-3)
+
+
+def test_the_error_covers_the_quantiles_of_an_outcome_of_a_count():
+    def model(t, k=None, y=None):
+        rate, b = numpyro.sample("rate", dist.Gamma(2, 1)), numpyro.sample("b", dist.Normal(0, 3))
+        k = numpyro.sample("k", dist.Poisson(rate * t), obs=k)
+        numpyro.sample("y", dist.Normal(b * jnp.sqrt(k), 0.5), obs=y)
+
+    k, y, counts = np.array([2, 5, 4, 1]), np.array([1.3, 2.5, 1.7, 0.8]), np.arange(600)
+    got = jb.fit(model, {"t": [1, 2, 3, 1.5], "k": k, "y": y}).predict({"t": [5.0]})["y[0]"]
+    variance, weights = 1 / (4 * k.sum() + 1 / 9), stats.nbinom.pmf(counts, 14, 8.5 / 13.5)
+    parts = stats.norm(4 * variance * (k**0.5 @ y) * counts**0.5, (0.25 + counts * variance) ** 0.5)
+    at = got.ppf(0.975)
+    off = (weights @ parts.cdf(at) - 0.975) / (weights @ parts.pdf(at))
+    assert abs(off) <= 3 * 10 * got.error * got.std()

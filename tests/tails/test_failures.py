@@ -196,3 +196,21 @@ def test_a_solver_that_stops_at_its_own_step_limit_has_failed():
 
     with pytest.raises(jb.AccuracyError, match=r"'k' grows past.*mxstep"):
         jb.fit(lambda: model(40))
+
+
+def test_an_overflow_that_comes_back_as_a_number_has_failed():
+    def model():
+        z = sample("r", dist.LogNormal(0, 1)) * np.array([0, 10, 20, 40, 80.0])
+        mean = jnp.exp(np.log(0.01) + z - jnp.log(0.99 + 0.01 * jnp.exp(z)))
+        sample("y", dist.Normal(mean, 0.05), obs=np.array([0.03, 0.95, 1.04, 0.98, 1.01]))
+
+    with pytest.raises(jb.AccuracyError, match=r"'r' grows past 8\.\d.*overflow"):
+        jb.fit(model)
+
+
+def test_a_large_bounded_integer_is_proper():
+    def model(y):
+        sample("y", dist.DiscreteUniform(1, sample("n", dist.DiscreteUniform(1, 10**12))), obs=y)
+
+    post = jb.fit(model, {"y": np.array([3, 81, 44, 120, 97, 15]) * 10**6})
+    assert post["n"].mean() == pytest.approx(special.zeta(5, 1.2e8) / special.zeta(6, 1.2e8))
