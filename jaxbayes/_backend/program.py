@@ -49,7 +49,7 @@ class Kernel:
 
     @cached_property
     def may_hide_overflow(self) -> bool:
-        """Whether it takes the log or the root of something that an exponential may make infinite."""
+        """Whether it takes the log or the root of what an exponential may make infinite."""
         bodies = [x.params[0] for x in walk([self.output]) if x.op == "rowsum"]
         large: set[Node] = set()
         for x in walk([self.output, *bodies]):

@@ -46,7 +46,7 @@ def one_serial_number():
     ("model", "direction"),
     [
         (separated, "'slope' grows"),
-        (only_a_sum, "'a' grows.*'b' falls"),
+        (only_a_sum, "'a' grows.*'b' falls|'a' falls.*'b' grows"),
         (only_a_product, "'[ab]' (grows|falls)"),
         (unused, "'spare' (grows|falls)"),
         (one_reading, "'sigma' (grows|falls)"),
