@@ -352,7 +352,7 @@ class PredictiveCDF(CDF):
         wide = self._guess.noise_share[0] > NARROW and not self._site.solution.factorisation
         if self.discrete or wide:
             return 0.0
-        x, upper = self._rough_ppf(CENTRAL), CENTRAL > 0.5
+        x, upper = self.rough_ppf(CENTRAL), CENTRAL > 0.5
         errors = [
             self._site.mean_of(aspect, self._member.repeat(side.sum()), x[side], FLOOR).error
             for aspect, side in (("log_cdf", ~upper), ("log_sf", upper))
@@ -397,7 +397,7 @@ class PredictiveCDF(CDF):
     def ppf(self, q: np.ndarray) -> np.ndarray:
         return with_ends(q, lambda q: self._site.ppf(self._member.repeat(len(q)), q), self._end)
 
-    def _rough_ppf(self, q: np.ndarray) -> np.ndarray:
+    def rough_ppf(self, q: np.ndarray) -> np.ndarray:
         return self._site.ppf(self._member.repeat(len(q)), q, exact=False)
 
     def _end(self, side: int) -> float:
@@ -409,7 +409,7 @@ class PredictiveCDF(CDF):
         return end.ppf(np.array([float(side)]))[0]
 
     def plot_points(self) -> tuple[np.ndarray, np.ndarray]:
-        quantiles = self._rough_ppf(PLOT_LEVELS)
+        quantiles = self.rough_ppf(PLOT_LEVELS)
         low, high = quantiles[PLOT_BULK]
         even = np.linspace(low, high, EVEN_INTEGERS if self.discrete else EVEN_POINTS)
         x = np.union1d(quantiles, even)

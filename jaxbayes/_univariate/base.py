@@ -68,6 +68,10 @@ class CDF(ABC):
     def ppf(self, q: np.ndarray) -> np.ndarray:
         """Quantiles. Those of 0 and 1 are the ends of the support, as far as they are known."""
 
+    def rough_ppf(self, q: np.ndarray) -> np.ndarray:
+        """Central quantiles to a hundredth of an sd or so, where those are far quicker."""
+        return self.ppf(q)
+
     @abstractmethod
     def plot_points(self) -> tuple[np.ndarray, np.ndarray]:
         """Sorted points that resolve every mode, and a quick density at each, good for a plot.
@@ -131,10 +135,12 @@ class Distribution:
         """Like `CDF.error`, for a median between two modes, where the CDF is all but level."""
         if self.discrete or not self.cdf_error < WORST_USABLE:
             return 0.0
-        offsets = np.array([0.34, 0.01, self.cdf_error])
-        low, high = self.estimated_cdf.ppf(0.5 + np.append(-offsets, offsets)).reshape(2, -1)
-        two_sds, middle, doubt = high - low
-        return float(2 * doubt / two_sds / QUANTILE_ALLOWANCE) if middle > VALLEY * two_sds else 0.0
+        cdf = self.estimated_cdf
+        low, before, after, high = cdf.rough_ppf(np.array([0.16, 0.49, 0.51, 0.84]))
+        if not after - before > VALLEY * (high - low):
+            return 0.0
+        doubt = np.ptp(cdf.ppf(0.5 + self.cdf_error * np.array([-1, 1])))
+        return float(2 * doubt / (high - low) / QUANTILE_ALLOWANCE)
 
     def moments(self) -> tuple[float, float]:
         mean, sd, error = self.estimated_moments

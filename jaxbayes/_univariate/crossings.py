@@ -308,6 +308,9 @@ class PiecewiseCrossings(CDF):
     def ppf(self, q: np.ndarray) -> np.ndarray:
         return with_ends(q, self.crossings.ppf, lambda side: self.ends[side])
 
+    def rough_ppf(self, q: np.ndarray) -> np.ndarray:
+        return self.crossings.near(q) if self.crossings.many else self.ppf(q)
+
     @ignore_fp_errors
     def plot_points(self) -> tuple[np.ndarray, np.ndarray]:
         crossings = self.crossings

@@ -98,6 +98,9 @@ class Implicit(CDF):
             discrete=self.discrete,
         ).x
 
+    def rough_ppf(self, q: np.ndarray) -> np.ndarray:
+        return self._rough.rough_ppf(q)
+
     def plot_points(self) -> tuple[np.ndarray, np.ndarray]:
         return self._rough.plot_points()
 
