@@ -21,8 +21,8 @@ VALUE = node("latent", (), ("\0value",))
 
 _PIECE = 1 << 16
 """Elements in the widest array of one piece, which then stays in the cache."""
-_MANY_PIECES = 6
-"""So many are worth sharing out among threads."""
+_COSTLY_NS = 20
+"""The pieces of an element that takes longer are worth sharing out among threads."""
 _LEAST_POINTS = 128
 """NumPy's inner loops run over the points, and are slow if they are much shorter."""
 
@@ -48,7 +48,8 @@ class Elements:
         self._evaluate = Evaluator([scalar], semantics=remembering)
         opaque = [y.params[0] for y in walk([scalar]) if y.op == "opaque"]
         self._has_loop = any(y.has_limit for y in opaque)
-        self._calls_numpy = any(y.calls_numpy for y in opaque)
+        costly = self._has_loop or sum(y.spec.cost for y in walk([scalar]) if y.args) > _COSTLY_NS
+        self._in_threads = costly and not any(y.calls_numpy for y in opaque)
         of_value = {VALUE}
         for y in walk([scalar]):
             if not of_value.isdisjoint(y.args):
@@ -93,6 +94,5 @@ class Elements:
             out[..., piece] = self._evaluate(given, points[..., piece])[0]
 
         starts = range(0, points.shape[2], step)
-        shared = not self._calls_numpy and (len(starts) >= _MANY_PIECES or self._has_loop)
-        list(in_threads(fill, starts) if shared else map(fill, starts))
+        list(in_threads(fill, starts) if self._in_threads else map(fill, starts))
         return out
