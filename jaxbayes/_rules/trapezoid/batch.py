@@ -1,5 +1,6 @@
 """The quantiles of the parameters of many problems, from their trapezoid grids together."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from jaxbayes._core.density import Density
 from jaxbayes._rules.trapezoid import slices
-from jaxbayes._rules.trapezoid.grid import first_shape, joined
+from jaxbayes._rules.trapezoid.grid import joined
 from jaxbayes._rules.trapezoid.rule import TrapezoidRule
 from jaxbayes._solution.solution import Solution
+
+COMMON = 8
+"""A group for a rarer shape would cost more than evaluating all those of one size afresh."""
 
 
 def parameter_quantiles(
@@ -17,13 +21,12 @@ def parameter_quantiles(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Those problems of a batch that can share the work, with their tables (parameters, len(q))."""
     groups: dict[Hashable, dict[int, TrapezoidRule]] = {}
-    for problem, solution in solutions.items():
-        if isinstance(rule := solution.rule, TrapezoidRule):
-            # A group for each rare shape would cost more than evaluating those of a size afresh.
-            shape = rule.grid.shape
-            usual = shape == first_shape(len(shape.first), rule.aim)
-            key = shape if usual else rule.grid.logs.size.bit_length()
-            groups.setdefault(key, {})[problem] = rule
+    suited = {i: s.rule for i, s in solutions.items() if isinstance(s.rule, TrapezoidRule)}
+    counts = Counter(rule.grid.shape for rule in suited.values())
+    for problem, rule in suited.items():
+        common = counts[rule.grid.shape] >= COMMON
+        key = rule.grid.shape if common else rule.grid.logs.size.bit_length()
+        groups.setdefault(key, {})[problem] = rule
     for members in groups.values():
         problems, rules = np.array(list(members)), list(members.values())
         grids = joined([rule.grid for rule in rules])._replace(which=problems)
