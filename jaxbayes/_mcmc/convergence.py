@@ -45,6 +45,8 @@ class Sample(NamedTuple):
     values: np.ndarray
     """The scalar parameters, (scalars, chains, steps)."""
     diagnostics: Diagnostics
+    thinning: int = 1
+    """One in so many steps is kept, where all would not fit in memory."""
 
     @property
     def steps(self) -> int:
@@ -114,23 +116,33 @@ def most_steps(sampler: Sampler) -> int:
 
 def _steps_to_mix(sampler: Sampler, sample: Sample) -> int:
     """How many more steps may make a run sound, or 0 if that is not to be hoped for."""
-    longest = min(LONGEST, most_steps(sampler))
+    longest = LONGEST // sample.thinning
     needed = sample.steps * LEAST_ESS / sample.least_ess.min()
     if sample.diverges or sample.diagnostics.r_hat.max() > APART or needed > 2 * longest:
         return 0
     more = max(sample.steps, BLOCK * math.ceil(needed / BLOCK) - sample.steps)
-    return max(0, min(more, longest - sample.steps))
+    room = most_steps(sampler) - sample.steps
+    return max(0, min(more, longest - sample.steps, room if room >= BLOCK else sample.steps))
 
 
 def _extended(sampler: Sampler, sample: Sample | None, steps: int) -> Sample:
-    """A run with so many further steps, or with fewer once it has diverged too often."""
+    """A run with so many further steps, or with fewer once it has diverged too often.
+
+    If they would not fit in memory, every second draw is dropped, from now on as well.
+    """
+    thinning = sample.thinning if sample else 1
+    if sample and sample.steps + steps > most_steps(sampler):
+        path = Path(*(x[:, ::2] for x in sample.path))
+        sample = sample._replace(path=path, points=sample.points[..., ::2])
+        thinning, steps = 2 * thinning, math.ceil(steps / 2)
     paths, done = [], sample.steps if sample else 0
     allowed = MOST_DIVERGENT * CHAINS * (done + steps) - (
         sample.path.diverged.sum() if sample else 0
     )
     stride = BLOCK * max(2, steps // STEPS)
     for start in range(0, steps, stride):
-        paths.append(sampler.advance(min(stride, steps - start)).first_walker())
+        path = sampler.advance(thinning * min(stride, steps - start)).first_walker()
+        paths.append(Path(*(np.ascontiguousarray(x[:, ::thinning]) for x in path)))
         if (allowed := allowed - paths[-1].diverged.sum()) < 0:
             break
     path = Path.joined(paths)
@@ -140,7 +152,7 @@ def _extended(sampler: Sampler, sample: Sample | None, steps: int) -> Sample:
         path, points = Path.joined([sample.path, path]), np.dstack([sample.points, points])
     values = sampler.target.values(points)
     rounding.check_resolved(sampler, path)
-    return Sample(path, points, values, diagnose(values))
+    return Sample(path, points, values, diagnose(values), thinning)
 
 
 def _refusal(sampler: Sampler, sample: Sample) -> AccuracyError:

@@ -57,6 +57,8 @@ def _rule(sampler: Sampler, sample: Sample) -> DrawsRule:
 
 def _description(sampler: Sampler, sample: Sample) -> str:
     parts = [f"{sampler.kernel}, {CHAINS} chains of {sample.steps:,} draws"]
+    if sample.thinning > 1:
+        parts.append(f"thinned by {sample.thinning}")
     if sampler.enumeration:
         parts.append("with the discrete sites summed out")
     if sampler.proposal:
@@ -73,7 +75,7 @@ def _steps_to_meet(tol: float, sampler: Sampler, rule: DrawsRule) -> int:
     steps, most = rule.draws.points.shape[2], min(MOST_STEPS, most_steps(sampler))
     needed = steps * (error / tol) ** 2
     if steps < most and needed < HOPELESS * most:
-        return BLOCK * math.ceil((min(MARGIN * needed, most) - steps) / BLOCK)
+        return min(BLOCK * math.ceil((MARGIN * needed - steps) / BLOCK), most - steps)
     errors = rule.draws.errors
     worst = repr(sampler.target.names[errors.argmax()]) if errors.max() == error else "the evidence"
     raise AccuracyError(

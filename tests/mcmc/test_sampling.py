@@ -12,7 +12,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import jaxbayes as jb
-from jaxbayes._mcmc import bridge
+from jaxbayes._mcmc import bridge, convergence
 
 COIN = {"flips": 20, "heads": 7}
 
@@ -258,3 +258,11 @@ def test_a_refusal_for_accuracy_shows_the_call_that_samples():
     with pytest.raises(jb.AccuracyError) as refusal:
         jb.fit(coin, COIN, tol=1e-18)
     assert str(refusal.value).count('jb.fit(model, data, method="nuts")') == 1
+
+
+def test_a_run_that_outgrows_its_memory_is_thinned(monkeypatch):
+    monkeypatch.setattr(convergence, "MOST_VALUES", 1)
+    monkeypatch.setattr(convergence, "LEAST_ESS", 2500)
+    post = jb.fit(lambda: numpyro.sample("x", dist.Gamma(3, 1)), method="nuts")
+    assert "1,000 draws, thinned by" in post.method
+    assert post["x"].mean() == pytest.approx(3, abs=post.error * 3**0.5)
