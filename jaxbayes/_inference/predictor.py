@@ -64,6 +64,8 @@ quantiles."""
 MOST_TABULATED, CHEAP_DRAW = 256, 2e3
 """A table is simulated only for a site of up to this size, which bounds the memory of a batch, and
 a density of under so many nanoseconds, as each draw may take a few evaluations."""
+SMOOTHING = 0.5
+"""Noise of a smaller share of the spread leaves steps between the nodes of a hyperparameter."""
 SUMMED_ROUNDING = 1e-12
 """A sum of probabilities that is this close to a level has reached it."""
 EVIDENCE_ERRORS, EVIDENCE_FLOOR = 10.0, 1e-6
@@ -268,9 +270,8 @@ class Predictor:
             worth = self._worth_simulating(name, members, q)
             return self._simulated_rows(name, members, q) if worth else rows
         self.check(name, site, members)
-        for_table = (
-            self.fitted.for_mixtures if "log_prob" in site.aspects else self.fitted.for_table
-        )
+        noisy = "log_prob" in site.aspects and site.guess(members).noise_share.min() > SMOOTHING
+        for_table = self.fitted.for_mixtures if noisy else self.fitted.for_table
         if (quick := for_table(len(members))) is not self.fitted:
             with suppress(AccuracyError):  # the fit's own rule may do better
                 quicker = PredictiveMixtures(quick, site.aspects, site.discrete)

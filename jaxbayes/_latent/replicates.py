@@ -3,6 +3,7 @@
 One coordinate of a scrambled Sobol sequence chooses an outer node, and the others draw the latent
 variables there. That takes no evaluation of the joint density and no proposal, so a funnel is no
 obstacle. Light nodes are chosen more often than their weights say, so that the tails are met.
+Half of the scrambles use the coarse nodes, so that their spread shows the error of the nodes too.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import numpy as np
 from jaxbayes._core.density import Function
 from jaxbayes._latent.joint import JointPosterior, joint_points
 from jaxbayes._latent.means import MeanSums
+from jaxbayes._latent.outer_nodes import OuterNodes
 from jaxbayes._numerics import qmc
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._solution.rule import Replicates
@@ -33,11 +35,17 @@ class JointReplicates:
     @cached_property
     def _sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Points (d, SCRAMBLES, n), and weights that are not normalised."""
-        joint, nodes = self.joint, self.joint.nodes
+        joint = self.joint
         shift = qmc.shifts(0, 1, 1 + len(joint.variables))[0]
         strides = range(0, LENGTHS[-1], qmc.STRIDE)
         u = np.concatenate([qmc.sobol(shift, start, qmc.STRIDE) for start in strides], axis=2)
-        cumulative = np.cumsum(nodes.weights**TEMPERING)
+        halves = map(self._at, (joint.nodes, joint.coarse), np.split(u, 2, axis=1))
+        points, weights = (np.concatenate(parts, axis=-2) for parts in zip(*halves))
+        return points, weights
+
+    def _at(self, nodes: OuterNodes, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The points and weights of uniforms (1 + variables, scrambles, n)."""
+        joint, cumulative = self.joint, np.cumsum(nodes.weights**TEMPERING)
         chosen = cumulative.searchsorted(u[0].ravel() * cumulative[-1])
         order = np.argsort(chosen, kind="stable")
         used, point = np.unique(chosen[order], return_inverse=True)
@@ -46,7 +54,7 @@ class JointReplicates:
             nodes.points[:, used], point, joint.variables, x[:, order]
         )
         points = joint_points(joint.factorisation, nodes.points[:, chosen], x)
-        weights = nodes.weights[chosen] ** (1 - TEMPERING)
+        weights = cumulative[-1] * nodes.weights[chosen] ** (1 - TEMPERING)
         return points.reshape(-1, *u.shape[1:]), weights.reshape(u.shape[1:])
 
     def __iter__(self) -> Iterator[Replicates]:

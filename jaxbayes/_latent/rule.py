@@ -217,8 +217,9 @@ class LatentRule(Rule):
         return joint.sample(theta, np.arange(n), rng)
 
     def for_mixtures(self) -> "LatentRule | None":
-        small = len(self.density.axes) <= MOST_PARAMETERS and len(self.parts.shared_axes)
-        return replace(self, tabulates=True, aim=max(self.aim, JOINT_AIM)) if small else None
+        """With fewer hyperparameters, a new proposal is quick and their nodes are too few."""
+        suits = len(self.density.axes) <= MOST_PARAMETERS and len(self.parts.shared_axes) >= FEW
+        return replace(self, tabulates=True, aim=max(self.aim, JOINT_AIM)) if suits else None
 
     @cached_property
     def _replicates(self) -> JointReplicates:

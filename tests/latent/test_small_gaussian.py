@@ -165,3 +165,36 @@ def test_too_many_values_are_not_drawn():
         post.sample(10**9, seed=0)
     with pytest.raises(jb.JaxBayesError, match="for draws of 8 values"):
         post.predict().sample(2 * 10**8, seed=0)
+
+
+def test_a_table_of_narrow_noise_does_not_step_with_the_outer_nodes():
+    def model(x, gain, y=None, reading=None):
+        beta = sample("beta", jb.dist.Flat(shape=(3,)))
+        sigma = sample("sigma", jb.dist.ScalePrior())
+        sample("y", dist.Normal(x @ beta, sigma), obs=y)
+        sample("reading", dist.Normal(gain * sigma, 1e-3), obs=reading)
+
+    (x, y), gain = rows(30), np.linspace(1, 2, 8)
+    post = jb.fit(model, {"x": x, "y": y, "gain": np.zeros(8), "reading": np.zeros(8)})
+    table = post.predict({"gain": gain}).summary().loc["reading[0]":]
+    variance = stats.invgamma(27 / 2, scale=np.linalg.lstsq(x, y)[1][0] / 2)
+    exact = np.outer(gain, variance.ppf([0.025, 0.5, 0.975]) ** 0.5)
+    off = (table[["2.5%", "50%", "97.5%"]].to_numpy() - exact) / table[["sd"]].to_numpy()
+    assert np.abs(off).max() < 1e-2
+
+
+def test_a_table_under_three_hyperparameters_is_that_of_the_closed_form():
+    def model(x, group, y=None):
+        beta = sample("beta", jb.dist.Flat(shape=(3,)))
+        sigma = sample("sigma", jb.dist.ScalePrior(shape=(3,)))
+        sample("y", dist.Normal(beta[group] * x, sigma[group]), obs=y)
+
+    rng, group = np.random.default_rng(0), np.arange(45) % 3
+    x, y, new = rng.normal(size=45), rng.normal(size=45), np.linspace(-2, 2, 9)
+    post = jb.fit(model, {"x": x, "group": group, "y": y})
+    assert "3 hyperparameters" in post.method
+    table = post.predict({"x": new, "group": group[:9]}).summary()
+    for got, at, rows_of_group in zip(table.to_numpy(), new, group[:9, None] == group):
+        exact = student(x[rows_of_group, None], y[rows_of_group], at[None], 1)
+        want = [exact.mean(), exact.std(), *exact.ppf([0.025, 0.5, 0.975])]
+        np.testing.assert_allclose(got, want, atol=1e-2 * exact.std())

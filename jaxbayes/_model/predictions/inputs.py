@@ -65,7 +65,7 @@ def names_of(paths: Iterable[Path]) -> str:
 
 def _placeholder(fitted: np.ndarray, axis: int, count: int | None) -> np.ndarray:
     """Copies of the first fitted row, which the model is known to accept."""
-    check_rows("The new data", (count or 1, *fitted.take(0, axis).shape))
+    check_rows("The new data", (count or 1, *fitted.shape[:axis], *fitted.shape[axis + 1 :]))
     return np.asarray(fitted.take(0 if count is None else np.zeros(count, int), axis))
 
 
