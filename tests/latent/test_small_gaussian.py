@@ -186,7 +186,7 @@ def test_a_table_of_narrow_noise_does_not_step_with_the_outer_nodes():
 def test_a_table_under_three_hyperparameters_is_that_of_the_closed_form():
     def model(x, group, y=None):
         beta = sample("beta", jb.dist.Flat(shape=(3,)))
-        sigma = sample("sigma", jb.dist.ScalePrior(shape=(3,)))
+        sigma = sample("sigma", jb.dist.ScalePrior().expand([3]))
         sample("y", dist.Normal(beta[group] * x, sigma[group]), obs=y)
 
     rng, group = np.random.default_rng(0), np.arange(45) % 3
