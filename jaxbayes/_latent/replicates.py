@@ -36,9 +36,7 @@ class JointReplicates:
     def _sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Points (d, SCRAMBLES, n), and weights that are not normalised."""
         joint = self.joint
-        shift = qmc.shifts(0, 1, 1 + len(joint.variables))[0]
-        strides = range(0, LENGTHS[-1], qmc.STRIDE)
-        u = np.concatenate([qmc.sobol(shift, start, qmc.STRIDE) for start in strides], axis=2)
+        u = qmc.first_sobol(1 + len(joint.variables), LENGTHS[-1])
         halves = map(self._at, (joint.nodes, joint.coarse), np.split(u, 2, axis=1))
         points, weights = (np.concatenate(parts, axis=-2) for parts in zip(*halves))
         return points, weights

@@ -81,6 +81,12 @@ def sobol(shift: np.ndarray, start: int, n: int) -> np.ndarray:
     return ((first[:, :, :n] ^ offset[:, :, None]) + 0.5) * 2.0**-BITS
 
 
+def first_sobol(d: int, n: int) -> np.ndarray:
+    """The first points (d, SCRAMBLES, n) of one fixed sequence, where STRIDE divides n."""
+    shift = shifts(0, 1, d)[0]
+    return np.concatenate([sobol(shift, start, STRIDE) for start in range(0, n, STRIDE)], axis=2)
+
+
 @lru_cache(maxsize=2)
 def wide_sobol(d: int, power: int, seed: int) -> np.ndarray:
     """One scrambled copy (d, 2**power) in any number of dimensions, which takes SciPy's tables."""

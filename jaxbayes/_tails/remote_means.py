@@ -22,8 +22,8 @@ DISTANCES = np.r_[0, np.geomspace(3, 60, 24)]
 """In sds along each axis. A Gaussian density has underflowed by the last."""
 RISE, FALL = 20.0, 8.0
 """Nats: how far the integrand must rise along an axis, and then fall again."""
-FREEDOM, ROUNDS = 6, 8
-"""Of the Student's t proposal, and its strides of Sobol points."""
+FREEDOM, POINTS = 6, 2048
+"""Of the Student's t proposal, and the points of each of its scrambles."""
 _LOG_T_NORMALISER = np.log(15 / (16 * np.sqrt(FREEDOM)))
 
 
@@ -72,9 +72,7 @@ def remote_mean_of_exp(
 def _mass_around(density: Density, mode: Modes, log_evidence: float) -> Estimate:
     """That of the neighbourhood of one mode, over the evidence."""
     d, (root,) = len(density.axes), mode.cov_sqrt
-    shift = qmc.shifts(0, 1, d)[0]
-    strides = [qmc.sobol(shift, i * qmc.STRIDE, qmc.STRIDE) for i in range(ROUNDS)]
-    t = stdtrit(FREEDOM, np.concatenate(strides, axis=2))
+    t = stdtrit(FREEDOM, qmc.first_sobol(d, POINTS))
     log_proposal = (_LOG_T_NORMALISER - (FREEDOM + 1) / 2 * np.log1p(t * t / FREEDOM)).sum(axis=0)
     points = mode.point.T[..., None] + np.tensordot(root, t, 1)
     logs = density.log_density(points) - log_proposal + np.linalg.slogdet(root)[1] - log_evidence

@@ -95,9 +95,7 @@ def _adapted(
     integrand, impatient = Integrand(density.values, second=True, evidence=True), budget_factor <= 1
     sums, tails = adapt(density, proposal, integrand, max(aim, enough), budget, impatient=impatient)
     if enough > aim:
-        unseen = sums.error if sums.error > 1.01 * sums.errors.max() else 0.0
-        sums.refine(aim, settings.QUICK_NODES)
-        sums.error = max(sums.error, unseen)
+        sums.refine_adapted(aim, settings.QUICK_NODES)
     extrapolate(sums, tails, aim)
     error = sums.error + float(np.median(rounding_at(density, tails.modes())))
     integral = Integral(sums.log_evidence, sums.mean, sums.scale, error)
@@ -217,9 +215,7 @@ class ImportanceRule(Rule):
         elif uncovered or sums.error > settings.NEAR_ENOUGH * aim:
             budget = self._budget
             adapted = adapt(self.density, proposal, integrand, enough, budget, sums.divergent)[0]
-            unseen = adapted.error if adapted.error > 1.01 * adapted.errors.max() else 0.0
-            adapted.refine(aim, adapted.count + settings.QUICK_BUDGET / adapted.nodes.cost)
-            adapted.error = max(adapted.error, unseen)  # which the scrambles do not show
+            adapted.refine_adapted(aim, adapted.count + settings.QUICK_BUDGET / adapted.nodes.cost)
             if uncovered or adapted.error < sums.error:
                 return adapted
         return sums

@@ -128,6 +128,12 @@ class ImportanceSums:
                 break
             self.extend(self.sizes * (1 + chosen))
 
+    def refine_adapted(self, aim: float, most: float) -> None:
+        """`refine`, keeping any error that the adaptation found and the scrambles do not show."""
+        unseen = self.error if self.error > 1.01 * self.errors.max() else 0.0
+        self.refine(aim, most)
+        self.error = max(self.error, unseen)
+
     # What other points would have meant to these sums.
 
     def influence(self, points: np.ndarray, quantiles: float = 0.0) -> np.ndarray:
