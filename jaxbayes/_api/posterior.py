@@ -69,14 +69,12 @@ class Posterior:
     1.2000 -9.1852
     """
 
-    __slots__ = ("_marginals", "fitted_model")
+    __slots__ = ("fitted_model",)
     fitted_model: FittedModel
     """Internal, and free to change: the one way in for the package's own plots and analyses."""
-    _marginals: dict[str, Marginal]
 
     def __init__(self, fitted_model: FittedModel) -> None:
         object.__setattr__(self, "fitted_model", fitted_model)
-        object.__setattr__(self, "_marginals", {})
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A Posterior cannot be changed. Use update, condition or a new fit.")
@@ -184,10 +182,7 @@ class Posterior:
     def __getitem__(self, name: str) -> Marginal:
         if not isinstance(name, str):
             raise checks.unknown(name, self.names, "parameter")
-        name = self.fitted_model.labels.positional(name)
-        if name not in self._marginals:
-            self._marginals[name] = derived.marginal(self.fitted_model, name)
-        return self._marginals[name]
+        return derived.marginal(self.fitted_model, name)
 
     def __contains__(self, name: Any) -> bool:
         try:

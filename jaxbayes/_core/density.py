@@ -121,6 +121,11 @@ def member_of(family: Family, member: int) -> Function:
     return function
 
 
+def rows_of(function: Function, rows: np.ndarray | int) -> Function:
+    """Some of a function's k quantities, or one of them as a scalar."""
+    return lambda points: function(points)[rows]
+
+
 def inside_only(event: Function, function: Function) -> Function:
     """The indicator of an event, and then k quantities that are zero outside it."""
 

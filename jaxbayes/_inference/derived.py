@@ -33,8 +33,13 @@ ROUGHEST_FROM_DRAWS = 2.0
 
 def marginal(fitted: FittedModel, name: str) -> Marginal:
     """The marginal of a scalar site, or of one element of a site."""
+    if (position := fitted.labels.positional(name)) not in fitted.marginals:
+        fitted.marginals[position] = _marginal(fitted, position)
+    return fitted.marginals[position]
+
+
+def _marginal(fitted: FittedModel, position: str) -> Marginal:
     target, solution = fitted.target, fitted.solution
-    position = fitted.labels.positional(name)
     name = fitted.labels.shown(position)
     if position in target.names:
         row = target.names.index(position)

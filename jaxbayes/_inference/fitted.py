@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxbayes._core.limits import MOST_PARAMETERS, WORST_USABLE
+from jaxbayes._inference.marginal import Marginal
 from jaxbayes._model.labels import Labels
 from jaxbayes._model.target import Target
 from jaxbayes._numerics.samples import logsumexp
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solver.problems import Tick
 from jaxbayes._solver.requested import Options, solve_as_asked, solve_each_as_asked
-from jaxbayes._solver.solve import for_tables, is_slow_with_table
+from jaxbayes._solver.solve import for_tables, is_slow_with_table, subsampled
 from jaxbayes._univariate.base import Distribution
 from jaxbayes.errors import AccuracyError, JaxBayesError
 
@@ -59,14 +60,23 @@ class FittedModel:
         return self._scattered if not self.tol and is_slow_with_table(self.solution, rows) else self
 
     def for_mixtures(self, rows: int) -> "FittedModel":
-        """Like `for_table`, for outcomes whose noise smooths over the gaps between nodes."""
+        """Like `for_table`, for outcomes whose noise makes them smooth in the parameters."""
         slow = not self.tol and is_slow_with_table(self.solution, rows)
-        return (slow and self._tabulating) or self.for_table(rows)
+        return (
+            self._subsampled
+            if slow and np.isfinite(self.solution.sd).all()
+            else self.for_table(rows)
+        )
 
     @cached_property
-    def _tabulating(self) -> "FittedModel | None":
-        rule = self.solution.rule.for_mixtures()
-        return replace(self, solution=replace(self.solution, rule=rule)) if rule else None
+    def _subsampled(self) -> "FittedModel":
+        finer = lambda: self._scattered.solution.rule  # noqa: E731
+        return replace(self, solution=subsampled(self.solution, finer))
+
+    @cached_property
+    def marginals(self) -> dict[str, Marginal]:
+        """Those of the sites that have been asked for, by position."""
+        return {}
 
     @cached_property
     def _scattered(self) -> "FittedModel":

@@ -122,6 +122,16 @@ class PredictiveMixtures:
         spread = np.hypot(noise, (right - left) / 2) + 1e-300
         return Guess(centre, spread, noise / spread)
 
+    @ignore_fp_errors
+    def smoothing(self, members: np.ndarray) -> np.ndarray:
+        """The share of each spread that is there at a single node: noise, and latent variables."""
+        (_, spread, share), bulk = self.guess(members), self.solution.bulk
+        first, second = (
+            self["middle"](x[:, None], members) for x in (bulk, self.solution.rule.redrawn(bulk))
+        )
+        latent = np.median(np.nan_to_num(np.abs(first - second), posinf=0), axis=1)
+        return np.hypot(share, latent / spread)
+
     # Means of densities and tails.
 
     def terms(
@@ -273,7 +283,9 @@ class PredictiveMixtures:
     def _table_tail(self, members: np.ndarray, q: np.ndarray, exact: Tail) -> Tail:
         """One that is only as good as the search for each quantile needs at each of its steps."""
         levels = np.minimum(q, 1 - q)
-        allowed = QUANTILE_ALLOWANCE * self.fitted.aim * _normal_density(q)
+        allowed = (
+            QUANTILE_ALLOWANCE * max(self.fitted.aim, self.solution.error) * _normal_density(q)
+        )
 
         def masses(aspect: str, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return self.solution.masses_against(

@@ -64,8 +64,8 @@ quantiles."""
 MOST_TABULATED, CHEAP_DRAW = 256, 2e3
 """A table is simulated only for a site of up to this size, which bounds the memory of a batch, and
 a density of under so many nanoseconds, as each draw may take a few evaluations."""
-SMOOTHING = 0.5
-"""Noise of a smaller share of the spread leaves steps between the nodes of a hyperparameter."""
+SMOOTHING = 0.3
+"""A smaller share of the spread leaves steps between the nodes of a grid."""
 SUMMED_ROUNDING = 1e-12
 """A sum of probabilities that is this close to a level has reached it."""
 EVIDENCE_ERRORS, EVIDENCE_FLOOR = 10.0, 1e-6
@@ -249,6 +249,9 @@ class Predictor:
         return Distribution.known(cdf, sampled.moments(draws))
 
     def marginal(self, label: str, name: str, member: int) -> Marginal:
+        if self._is_fitted_scalar(name):
+            return derived.marginal(self.fitted, name)
+
         def find() -> Distribution:
             return self.fitted.checked(label, self.distribution(name, member))
 
@@ -270,9 +273,36 @@ class Predictor:
             worth = self._worth_simulating(name, members, q)
             return self._simulated_rows(name, members, q) if worth else rows
         self.check(name, site, members)
-        noisy = "log_prob" in site.aspects and site.guess(members).noise_share.min() > SMOOTHING
-        for_table = self.fitted.for_mixtures if noisy else self.fitted.for_table
-        if (quick := for_table(len(members))) is not self.fitted:
+        if self._is_fitted_scalar(name):
+            return rows
+        noisy = np.zeros(len(members), bool)
+        if "log_prob" in site.aspects:
+            noisy = site.smoothing(members) > SMOOTHING
+        if noisy.any():
+            quick = self.fitted.for_mixtures(len(members))
+            rows[noisy] = self._quick_rows(name, site, quick, members[noisy], q)
+        if not noisy.all():
+            quick = self.fitted.for_table(len(members))
+            rows[~noisy] = self._quick_rows(name, site, quick, members[~noisy], q)
+        return rows
+
+    def _is_fitted_scalar(self, name: str) -> bool:
+        """Whether a site is a deterministic scalar that the new inputs leave as it was fitted."""
+        site, fitted = self.predictive.sites[name], self.fitted.target.sites
+        if site.random or site.shape or name not in fitted:
+            return False
+        value = self.predictive.value(name)
+        return value is not None and value.equals(fitted.value(name))
+
+    def _quick_rows(
+        self,
+        name: str,
+        site: PredictiveMixtures,
+        quick: FittedModel,
+        members: np.ndarray,
+        q: np.ndarray,
+    ) -> np.ndarray:
+        if quick is not self.fitted:
             with suppress(AccuracyError):  # the fit's own rule may do better
                 quicker = PredictiveMixtures(quick, site.aspects, site.discrete)
                 return self._mixture_rows(name, quicker, members, q)

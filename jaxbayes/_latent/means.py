@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbayes._core.density import Function
+from jaxbayes._core.density import Function, rows_of
 from jaxbayes._latent.conditional import NodeTable
 from jaxbayes._latent.gaussian.single_index import mixture_of
 from jaxbayes._latent.joint import ELEMENTS_AT_ONCE, JointPosterior, joint_points
@@ -207,8 +207,3 @@ class LatentMeans:
                 kept[key] = NodeTable.of(segments, len(outer))
             result.append(kept[key])
         return result
-
-
-def rows_of(function: Function, rows: np.ndarray | int) -> Function:
-    """Some of a function's k quantities, or one of them as a scalar."""
-    return lambda points: function(points)[rows]

@@ -11,7 +11,7 @@ In a small model with Gaussian effects, whatever a mixture cannot answer to the 
 importance sampling over all the parameters.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,6 +25,7 @@ from jaxbayes._core.density import (
     inside_only,
     member_of,
     nothing,
+    rows_of,
 )
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._core.limits import FEW, MOST_PARAMETERS, WORST_USABLE
@@ -36,7 +37,7 @@ from jaxbayes._latent.gaussian.conditional import GaussianConditional
 from jaxbayes._latent.gaussian.leverages import leverages
 from jaxbayes._latent.gaussian.single_index import index_mixture, mixture_of
 from jaxbayes._latent.joint import JointPosterior, scalar_rows
-from jaxbayes._latent.means import LatentMeans, rows_of
+from jaxbayes._latent.means import LatentMeans
 from jaxbayes._latent.mixtures import LatentMixture, ScatteredMixture
 from jaxbayes._latent.outer import (
     ENOUGH,
@@ -44,7 +45,7 @@ from jaxbayes._latent.outer import (
     OuterSolver,
     ordinary_is_affordable,
 )
-from jaxbayes._latent.replicates import JointReplicates
+from jaxbayes._latent.replicates import joint_replicates
 from jaxbayes._latent.tilted import TiltedMeans
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.blas import single_blas_thread
@@ -80,8 +81,6 @@ SKETCH_ELEMENTS, SKETCH_POINTS = 1 << 19, (64, 4096)
 """Points times latent variables in `LatentRule.nodes`, and the range of the points."""
 SCATTERED_ERROR, JOINT_AIM = 3e-3, 1e-3
 """About that of a CDF from Sobol points, and the least aim of a sample of all the parameters."""
-TABLE_ERROR = 7e-3
-"""Of a mean in a table, at four standard errors. Half of it is the error of an sd."""
 DRAWS, DRAWS_WORK = (2**14, 2**19), 4e9
 """The range of the draws whose share gives a probability, and their nanoseconds."""
 JOINT_BUDGET = 2.0
@@ -99,8 +98,6 @@ class LatentRule(Rule):
     integrator: Integrator
     outer_solver: OuterSolver
     slack: float = SLACK
-    tabulates: bool = False
-    """Whether it answers from quasi-random samples first, as suits a table of many rows."""
 
     unmissable = 0.05
     """The marginals at different outer nodes have their own nodes in different places."""
@@ -216,17 +213,12 @@ class LatentRule(Rule):
             theta = rng.permutation(np.hstack(draws), axis=1)
         return joint.sample(theta, np.arange(n), rng)
 
-    def for_mixtures(self) -> "LatentRule | None":
-        """With fewer hyperparameters, a new proposal is quick and their nodes are too few."""
-        suits = len(self.density.axes) <= MOST_PARAMETERS and len(self.parts.shared_axes) >= FEW
-        return replace(self, tabulates=True, aim=max(self.aim, JOINT_AIM)) if suits else None
+    def redrawn(self, points: np.ndarray) -> np.ndarray:
+        theta = points[self.parts.shared_axes]
+        return self._joint.sample(theta, np.arange(points.shape[1]), np.random.default_rng(1))
 
-    @cached_property
-    def _replicates(self) -> JointReplicates:
-        return JointReplicates(self._joint)
-
-    def replicates(self) -> Iterator[Replicates]:
-        return iter(self._replicates if self.tabulates else ())
+    def table_nodes(self) -> Replicates:
+        return joint_replicates(self._joint)
 
     # Means.
 
@@ -250,14 +242,6 @@ class LatentRule(Rule):
 
     @single_blas_thread()
     def expect(self, function: Function) -> Estimate:
-        if not self.tabulates:
-            return self._expect(function)
-        mean, size, error = self._replicates.means(function)
-        if len(again := np.flatnonzero(~(error <= TABLE_ERROR * size))):
-            mean[again], error[again] = self._expect(rows_of(function, again))
-        return Estimate(mean, error)
-
-    def _expect(self, function: Function) -> Estimate:
         joint = self._joint
         sole = joint.quantity(function).sole_among(self.parts.effect_axes)
         if self.outer.ordinary and (sole == NONE).all():

@@ -17,10 +17,9 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxbayes._core.density import Function
+from jaxbayes._core.density import Function, rows_of
 from jaxbayes._core.views import Reweighted
 from jaxbayes._latent import refinement
-from jaxbayes._latent.means import rows_of
 from jaxbayes._latent.moments import first_scales
 from jaxbayes._latent.outer import OuterIntegral
 from jaxbayes._numerics.estimate import Estimate

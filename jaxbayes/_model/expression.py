@@ -13,13 +13,26 @@ import numpy as np
 
 from jaxbayes._backend.program import Program, Staged
 from jaxbayes._ir import shapes
-from jaxbayes._ir.node import BOOL, Node
+from jaxbayes._ir.identities import simplify
+from jaxbayes._ir.node import BOOL, Node, walk
+from jaxbayes._ir.ops import ELEMENTWISE, MOVES
 from jaxbayes._ir.passes.discreteness import is_integer, levels_of
 from jaxbayes._ir.passes.margins import margin
 from jaxbayes._model.elements import Elements, element
 
 _PIECE = 1 << 17
 """Elements in the widest array of one piece, which then stays in the cache."""
+
+
+def _simplest(x: Node) -> Node:
+    new: dict[Node, Node] = {}
+    for y in walk([x]):
+        args = [new[arg] for arg in y.args]
+        if y.op in ELEMENTWISE:
+            new[y] = simplify(y.op, *args)
+        else:
+            new[y] = (shapes.move if y.op in MOVES else shapes.rebuild)(y, args)
+    return new[x]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +86,13 @@ class Expression:
     def element(self, flat: int) -> "Expression":
         """One element, by its position in the flattened array."""
         return replace(self, node=element(self.node, flat, self.inputs), siblings=self.size)
+
+    def equals(self, other: "Expression") -> bool:
+        """Whether it is the same formula in the same data."""
+        if self.problems != other.problems or _simplest(self.node) is not _simplest(other.node):
+            return False
+        used = (x for x in walk([self.node]) if x in self.inputs or x in other.inputs)
+        return all(np.array_equal(self.inputs.get(x, ()), other.inputs.get(x, ())) for x in used)
 
     def scalar(self) -> "Expression":
         """An expression of one element, without its axes."""

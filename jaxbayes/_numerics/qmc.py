@@ -89,7 +89,10 @@ def first_sobol(d: int, n: int) -> np.ndarray:
 
 @lru_cache(maxsize=2)
 def wide_sobol(d: int, power: int, seed: int) -> np.ndarray:
-    """One scrambled copy (d, 2**power) in any number of dimensions, which takes SciPy's tables."""
+    """One scrambled copy (d, 2**power) in any number of dimensions, past 12 from SciPy's tables."""
+    if d <= 1 + len(_JOE_KUO):
+        shift, n = shifts(seed, 1, d)[0], min(2**power, STRIDE)
+        return np.hstack([sobol(shift, i, n)[:, seed % SCRAMBLES] for i in range(0, 2**power, n)])
     from scipy.stats import qmc
 
     sizes = [min(_SCIPY_DIMENSIONS, d - start) for start in range(0, d, _SCIPY_DIMENSIONS)]

@@ -26,6 +26,11 @@ class WeightedSample(NamedTuple):
     def take(self, index: np.ndarray | slice) -> "WeightedSample":
         return WeightedSample(self.points[:, index], self.log_weights[index])
 
+    def above(self, least: float) -> "WeightedSample":
+        """The points whose log weights are higher."""
+        keep = self.log_weights > least
+        return WeightedSample(self.points.compress(keep, axis=1), self.log_weights[keep])
+
     def normalised(self) -> "WeightedSample":
         """The same points, with weights that sum to one."""
         return WeightedSample(self.points, self.log_weights - logsumexp(self.log_weights))

@@ -133,9 +133,7 @@ class ProductRule(Rule):
 
     @cached_property
     def _bulk(self) -> WeightedSample:
-        points, log_weights = self.nodes()
-        keep = log_weights > BULK_LOG_WEIGHT
-        return WeightedSample(points[:, keep], log_weights[keep])
+        return self.nodes().above(BULK_LOG_WEIGHT)
 
     def rough_mass(self, event: Function) -> float:
         """The weight of the nodes at which a function is positive."""

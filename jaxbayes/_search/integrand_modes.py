@@ -6,11 +6,11 @@ the prior is scanned once, and Newton's method climbs from where the product is 
 """
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
-from jaxbayes._core.density import Density, Function
+from jaxbayes._core.density import Density, Function, rows_of
 from jaxbayes._core.views import Reweighted
 from jaxbayes._search.modes import Modes, join
 from jaxbayes._search.newton import newton
@@ -87,7 +87,7 @@ class IntegrandModes:
     def remote(self, function: Function, sizes: np.ndarray, aim: float) -> dict[int, Modes]:
         """For those of k functions that have any, the modes beyond the bulk that matter."""
         suspects = np.flatnonzero(self._suspects(function, sizes))[:MOST_SUSPECTS].tolist()
-        found = {k: self._remote(partial(_one, function, k), sizes[k], aim) for k in suspects}
+        found = {k: self._remote(rows_of(function, np.array([k])), sizes[k], aim) for k in suspects}
         return {k: modes for k, modes in found.items() if modes}
 
     def _remote(self, function: Function, size: float, aim: float) -> Modes | None:
@@ -96,7 +96,3 @@ class IntegrandModes:
         beyond = log_tilt(function, size)(found.point.T) > STEEP
         found = found.take(beyond & (found.log_mass() > self.log_mass - margin(aim)))
         return found if len(found.problem) else None
-
-
-def _one(function: Function, k: int, points: np.ndarray) -> np.ndarray:
-    return function(points)[k, None]

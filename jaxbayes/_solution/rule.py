@@ -168,9 +168,18 @@ class Rule(ABC):
         """Ever larger samples from among the nodes of the fit."""
         return iter(())
 
-    def for_mixtures(self) -> "Rule | None":
-        """A rule for a table of many noisy outcomes, if it can do without a new proposal."""
-        return None
+    def table_nodes(self) -> Replicates:
+        """Nodes that give three digits of any smooth mean, in a model of few parameters."""
+        points, log_weights = self.nodes()
+        return Replicates(points[:, None], np.exp(log_weights)[None], True)
+
+    def redrawn(self, points: np.ndarray) -> np.ndarray:
+        """Nodes (d, n), with fresh draws of whatever was integrated out before they were placed."""
+        return points
+
+    def has_remote_modes(self, function: Function) -> bool:
+        """Whether an integrand is known to have modes that matter far beyond the nodes."""
+        return self.remote_spikes(function) is not None
 
     def probability(self, event: Quantity) -> Estimate | None:
         """The mass where a quantity is positive, if the nodes of the fit are good enough for it."""

@@ -45,9 +45,8 @@ MOST_LISTED = 2**20
 """Draws stand in for more nodes than this, where the rule cannot choose to have fewer."""
 VALUES_AT_ONCE, LEAST_COLUMNS = 2**18, 16
 """Nodes times quantities in one integral, which leaves the rule room to refine in little memory."""
-COSTLY, COSTLY_COLUMNS = 1e3, 64
-"""Past these nanoseconds for a point, quantities are likely to share work, such as solving an ODE.
-A sample then takes so many at once."""
+SAMPLED_COLUMNS = 64
+"""A sample is summed in batches, so it takes more, which may share work such as solving an ODE."""
 MOST_UNRESOLVED = 0.1
 """A mean with this share in spikes that its rule cannot resolve is not worth attempting."""
 CONSTANT = 1e-9
@@ -177,9 +176,7 @@ class Solution:
         if not (self.refinable or self.draws) and self.evaluations > MOST_LISTED:
             n = MOST_LISTED // 16
             return WeightedSample(self.draw(n, np.random.default_rng(0)), np.full(n, -np.log(n)))
-        points, log_weights = self.rule.nodes()
-        keep = log_weights > EMPTY
-        return WeightedSample(points[:, keep], log_weights[keep])
+        return self.rule.nodes().above(EMPTY)
 
     @cached_property
     def sketch(self) -> tuple[np.ndarray, np.ndarray]:
@@ -307,8 +304,8 @@ class Solution:
         floors = np.broadcast_to(floor, count)
         value, error = np.empty((2, *([each] if each else []), count))
         most = max(LEAST_COLUMNS, VALUES_AT_ONCE // len(self.nodes.log_weights))
-        if self.has_replicates and self.rule.density.cost > COSTLY:
-            most = max(most, COSTLY_COLUMNS)
+        if self.has_replicates:
+            most = max(most, SAMPLED_COLUMNS)
 
         def floored(block: np.ndarray, points: np.ndarray) -> np.ndarray:
             values = columns(points.reshape(len(points), 1, -1), block) + floors[block, None]

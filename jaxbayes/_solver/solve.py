@@ -1,5 +1,8 @@
 """Target in, solution out: run the chosen methods in turn, and accept a result or refuse."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
 from jaxbayes._core.limits import FEW, MOST_PARAMETERS, WORST_USABLE
@@ -17,9 +20,8 @@ from jaxbayes.errors import USE_NUTS, AccuracyError, ImproperPosteriorError, Jax
 
 TOL_BUDGET_FACTOR = 4.0
 """How many times the default budget is spent on a tolerance that the user asked for."""
-MANY_ROWS, TABLE_TERMS = 8, 2e6
-"""A table of so many rows may repay a sample of its own. On a grid it does if its rows times the
-nodes, each of which is visited about ten times, pass the second."""
+MANY_ROWS = 8
+"""A table of so many rows repays a sample of its own."""
 WORST_FOR_TABLE = 5e-3
 """The largest error of that sample, at four standard errors, which still leaves three digits."""
 
@@ -59,13 +61,19 @@ def solve_each(
 
 
 def is_slow_with_table(solution: Solution, rows: int) -> bool:
-    """Each mean under a hierarchy takes inner integrals, and each under a large grid a long sum."""
+    """Each mean under a hierarchy takes inner integrals, and each of three axes a long sum."""
     d = len(solution.rule.density.axes)
-    if rows < MANY_ROWS or d > MOST_PARAMETERS or not solution.refinable or solution.has_replicates:
-        return False
-    return bool(solution.factorisation) or (
-        d >= FEW and rows * len(solution.nodes.log_weights) > TABLE_TERMS
-    )
+    suits = rows >= MANY_ROWS and d <= MOST_PARAMETERS and solution.refinable
+    return suits and (d >= FEW or bool(solution.factorisation))
+
+
+@ignore_fp_errors
+def subsampled(solution: Solution, finer: Callable[[], Rule]) -> Solution:
+    """The same posterior on calibrated subsamples, which leave what they cannot do to ``finer``."""
+    from jaxbayes._rules.subsample.rule import SubsampleRule
+
+    rule, aim = solution.rule, max(MANY_AIM, solution.aim)
+    return replace(solution, rule=SubsampleRule(rule.density, rule.integral, aim, solution, finer))
 
 
 @ignore_fp_errors
@@ -74,6 +82,8 @@ def for_tables(solution: Solution) -> Solution:
     from jaxbayes._rules.qmc.rule import seeded_by
     from jaxbayes._rules.qmc.settings import ENOUGH
 
+    if solution.has_replicates:
+        return solution
     sampled = seeded_by(solution.rule, MANY_AIM, 1.0, WORST_FOR_TABLE, ENOUGH)
     return Solution(sampled, solution.evaluations, solution.failures) if sampled else solution
 

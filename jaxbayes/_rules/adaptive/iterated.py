@@ -149,6 +149,12 @@ class _Integration:
         affordable = settings.BUDGET / (density.cost + settings.BOOKKEEPING)
         self.budget = budget_factor * max(affordable, settings.LEAST_GRIDS * first_size(self.axes))
         """In evaluations, for each attempt."""
+        self.quick = settings.QUICK_BUDGET / (density.cost + settings.BOOKKEEPING)
+        self.enough = (
+            min(settings.NEAR * aim, settings.ENOUGH)
+            if len(self.axes) > 2 and budget_factor == 1
+            else 0.0
+        )
         # Memory limits the extension to the nodes that a density of no cost would have had.
         most = budget_factor * settings.BUDGET / settings.BOOKKEEPING
         self.extended_budget = max(self.budget, min(settings.BUDGET_EXTENSION * self.budget, most))
@@ -188,6 +194,12 @@ class _Integration:
 
             usable = best.error < settings.USABLE
             if error < max(settings.STOP_AT * aim - noise, noise) or (refiner.cut_short and usable):
+                break
+            if (
+                step >= settings.EARLY_PASSES - 1
+                and best.error < self.enough
+                and refiner.evaluations > self.quick
+            ):
                 break
             # Lines that step over a ridge differ from their neighbours, which no refinement mends.
             if can_restart and len(self.axes) < 3 and refiner.evaluations > next_audit:

@@ -164,11 +164,9 @@ class ImportanceSample:
 
     def listed(self, sizes: np.ndarray) -> WeightedSample:
         """All points (d, n) that have any weight, with normalised log weights."""
-        batches = [
-            (at[:, logs > LOG_ZERO], logs[logs > LOG_ZERO]) for at, logs in self.weighted(sizes)
-        ]
+        batches = [(at.reshape(len(at), -1), logs.ravel()) for at, logs in self.weighted(sizes)]
         points, logs = (np.concatenate(x, axis=-1) for x in zip(*batches))
-        return WeightedSample(points, logs).normalised()
+        return WeightedSample(points, logs).above(LOG_ZERO).normalised()
 
     def prefix(self, sizes: np.ndarray, total: int) -> tuple[np.ndarray, np.ndarray]:
         """The first points (d, SCRAMBLES, n) of every sequence, about ``total`` in all, and their

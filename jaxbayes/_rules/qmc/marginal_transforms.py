@@ -82,19 +82,22 @@ class MarginalTransforms(NamedTuple):
         fraction = mass / (
             density + np.sqrt(np.abs(density * density + self.slope[row].take(knot) * mass))
         )
-        return 2 * np.sinh((knot + fraction) * STEP + KNOTS[0])
+        growth = np.exp((knot + fraction) * STEP + KNOTS[0])
+        return growth - 1 / growth  # NumPy's sinh and arcsinh are three times as slow
 
     def log_density(self, residuals: np.ndarray) -> np.ndarray:
         """Of independent ``residuals`` (c, n)."""
         # The product of the squared densities, which needs one logarithm and no roots.
         total = np.ones(residuals.shape[1])
         for r, density, slope in zip(residuals, self.density, self.slope):
-            position = np.arcsinh(r / 2) * (1 / STEP) - KNOTS[0] / STEP
+            square = r * r + 4
+            size = np.log((np.sqrt(square) + np.abs(r)) * 0.5)
+            position = np.copysign(size, r) * (1 / STEP) - KNOTS[0] / STEP
             knot = position.astype(np.intp)
             value = np.subtract(position, knot, out=position)
             value *= slope.take(knot, mode="clip")
             value += density.take(knot, mode="clip")
-            total *= value * value / (r * r + 4)
+            total *= value * value / square
             total[knot.view(np.uintp) >= len(KNOTS) - 1] = 0
         return np.log(total) / 2 - len(residuals) * np.log(STEP)
 

@@ -156,18 +156,24 @@ class ImportanceRule(Rule):
     def _replicates(self) -> dict[int, Replicates]:
         return {}
 
+    def _replicates_of(self, total: int) -> Replicates:
+        if total not in self._replicates:
+            with single_blas_thread():
+                points, logs = self.sample.prefix(self.sizes, total)
+            weights = np.exp(logs - logs.max())
+            points = np.where(weights > 0, points, self.tails.draws[:, :1, None])
+            complete = total >= FEWEST_NODES
+            self._replicates[total] = Replicates(points, weights / weights.sum(), complete)
+        return self._replicates[total]
+
     def replicates(self) -> Iterator[Replicates]:
         for total in settings.REPLICATE_NODES:
-            if total not in self._replicates:
-                with single_blas_thread():
-                    points, logs = self.sample.prefix(self.sizes, total)
-                weights = np.exp(logs - logs.max())
-                points = np.where(weights > 0, points, self.tails.draws[:, :1, None])
-                complete = total >= FEWEST_NODES
-                self._replicates[total] = Replicates(points, weights / weights.sum(), complete)
-            yield self._replicates[total]
+            yield self._replicates_of(total)
             if total >= max(SCRAMBLES * self.sizes.sum(), FEWEST_NODES):
                 return
+
+    def table_nodes(self) -> Replicates:
+        return self._replicates_of(settings.QUICK_NODES)
 
     @cached_property
     def _ceiling(self) -> tuple[float, float]:
@@ -229,14 +235,20 @@ class ImportanceRule(Rule):
         log_mass = self.integral.log_evidence - len(self.density.axes) * np.log(2 * np.pi) / 2
         return IntegrandModes(self.density, self.modes.log_density.max(), log_mass)
 
+    def _remote_modes(self, function: Function) -> dict[int, Modes]:
+        sizes = np.abs(function(self.tails.draws)).mean(axis=1)
+        return self._integrand_modes.remote(function, sizes, self.goal)
+
+    def has_remote_modes(self, function: Function) -> bool:
+        return bool(self._remote_modes(function))
+
     def _with_remote_modes(self, sums: ImportanceSums) -> Proposal:
         """The fit's proposal, with a component on each mode of the integrand that it lacks.
 
         The slope of such a mode may have passed for a tail that diverges, so that is judged again.
         """
-        function, proposal = sums.integrand.function, self.sample.proposal
-        sizes = np.abs(function(self.tails.draws)).mean(axis=1)
-        for k, modes in self._integrand_modes.remote(function, sizes, self.goal).items():
+        proposal = self.sample.proposal
+        for k, modes in self._remote_modes(sums.integrand.function).items():
             component = Proposal.on_modes(self.density, modes).fitted[0]
             proposal = proposal.with_component(component, settings.JOINED_SHARE)
             sums.divergent[:, k] = 0
@@ -296,7 +308,8 @@ class ImportanceRule(Rule):
             count = SCRAMBLES * sizes.sum()
             aim = self._enough(settings.ENOUGH_FOR_CDF)
             if spline.error <= aim:
-                aim, most = self.goal, min(most, self._quickly_affordable)
+                aim = self._enough(settings.NEAR_FOR_CDF * self.goal)
+                most = min(most, self._quickly_affordable)
             if not (spline.error > aim and 2 * count < most):
                 return Smoothed(spline, quantity.support(spline.seen))
             growth = min(forecast(count, spline.error, aim), most) / count

@@ -80,6 +80,9 @@ QUICK_BUDGET, ENOUGH, ENOUGH_FOR_CDF = 5e8, 3e-3, 7e-3
 """Unless a tolerance was asked for, a question spends no more than QUICK_BUDGET on an error that is
 already within ENOUGH, or for a distribution function ENOUGH_FOR_CDF. In a heavy tail, the error of
 a quantile is several times that of its logarithm, and falls no faster than Monte Carlo's."""
+NEAR_FOR_CDF = 1.7
+"""Nor is the sample doubled for a distribution function within this factor of the aim. Its error
+is that of the plain counts, which the spline through them lowers by about as much."""
 REPLICATE_NODES = 2**10, 2**12, 2**15, 2**17, 2**19
 """The samples on which a table's quantiles are sought. The first two only steer the search."""
 SEEDED_BUDGET, SEED_NODES, QUICK_NODES = 1.5e9, 2**14, 2**17

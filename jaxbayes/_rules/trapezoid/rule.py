@@ -111,9 +111,8 @@ class TrapezoidRule(ProductRule):
             yield Crossings(levels, lambda x, error=error: error(x) + more)  # type: ignore[misc]
 
     def nodes(self) -> WeightedSample:
-        points, logs = self.grid.points()[:, 0], self.grid.logs[0]
-        keep = logs > LOG_ZERO
-        return WeightedSample(points[:, keep], logs[keep] - self.integral.log_evidence)
+        points, logs = WeightedSample(self.grid.points()[:, 0], self.grid.logs[0]).above(LOG_ZERO)
+        return WeightedSample(points, logs - self.integral.log_evidence)
 
     def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
         return sample_grid(self.density, self.grid, n, rng)

@@ -1,0 +1,1 @@
+"""Means over small calibrated samples of another rule's nodes, for tables of three digits."""

@@ -1,0 +1,123 @@
+"""A `Rule` for tables of many smooth integrands, on a few thousand of a solution's nodes.
+
+The spread of independent subsamples is the error. Whatever they leave in doubt goes to a finer
+rule, which is made only then.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxbayes._core.density import Function, rows_of
+from jaxbayes._core.factorisation import Factorisation
+from jaxbayes._numerics.arrays import blocks
+from jaxbayes._numerics.blas import single_blas_thread
+from jaxbayes._numerics.calibration import Subsampler
+from jaxbayes._numerics.estimate import Estimate
+from jaxbayes._numerics.qmc import CONFIDENCE, SCRAMBLES
+from jaxbayes._numerics.samples import WeightedSample
+from jaxbayes._search.modes import Modes
+from jaxbayes._solution.quantity import Quantity
+from jaxbayes._solution.rule import Replicates, Rule
+from jaxbayes._solution.solution import Solution
+from jaxbayes._solution.spikes import Subspace
+from jaxbayes._univariate.base import CDF
+
+STEERING = 48
+"""The size of each of the samples that only steer a search."""
+ACCEPTED = {256: 2.0, 1024: 4.0}
+"""By the size of each sample: the error of a mean, at four standard errors, in units of the aim."""
+LAST_ACCEPTED = 7.0
+"""The same on all the nodes of a hierarchy, for which a finer rule may take seconds."""
+STEP = 512
+"""The points of each sample at which a function is evaluated at once."""
+
+
+@dataclass(frozen=True, eq=False)
+class SubsampleRule(Rule):
+    base: Solution
+    finer: Callable[[], Rule]
+
+    @property
+    def method(self) -> str:
+        return self.base.method
+
+    @property
+    def factorisation(self) -> Factorisation | None:
+        return self.base.factorisation
+
+    def nodes(self) -> WeightedSample:
+        return self.base.nodes
+
+    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        return self.base.draw(n, rng)
+
+    def subspace(self, function: Function) -> Subspace | None:
+        return self.base.rule.subspace(function)
+
+    def exact_subspace(self, function: Function) -> Subspace | None:
+        return self.base.rule.exact_subspace(function)
+
+    @property
+    def modes(self) -> Modes | None:
+        return self.base.rule.modes
+
+    @cached_property
+    def _source(self) -> Replicates:
+        with single_blas_thread():
+            return self.base.rule.table_nodes()
+
+    @cached_property
+    def _subsampler(self) -> Subsampler:
+        return Subsampler(self._source.points, self._source.weights)
+
+    @cached_property
+    def _samples(self) -> dict[int, Replicates]:
+        return {}
+
+    def _sample(self, size: int) -> Replicates:
+        if size not in self._samples:
+            with single_blas_thread():
+                points, weights = self._subsampler(SCRAMBLES, size)
+            self._samples[size] = Replicates(points, weights / SCRAMBLES, size in ACCEPTED)
+        return self._samples[size]
+
+    def replicates(self) -> Iterator[Replicates]:
+        yield from map(self._sample, (STEERING, *ACCEPTED))
+        least = 0
+        if len(self._source.weights) == SCRAMBLES:
+            least = self._source.weights.size
+            yield self._source
+        yield from (x for x in self.finer().replicates() if x.complete and x.weights.size > least)
+
+    def _for_means(self) -> Iterator[tuple[Replicates, float]]:
+        for size, allowed in ACCEPTED.items():
+            yield self._sample(size), allowed
+        if self.factorisation:
+            yield self._source, LAST_ACCEPTED
+
+    def expect(self, function: Function) -> Estimate:
+        if self.base.rule.has_remote_modes(function):
+            return self.finer().expect(function)
+        mean, error = np.full((2, len(function(self.base.bulk[:, :1]))), np.nan)
+        left = np.arange(len(mean))
+        for (points, weights, _), allowed in self._for_means():
+            sums = sizes = np.zeros(1)
+            for part in blocks(weights.shape[1], STEP):
+                terms = function(points[..., part])[left] * weights[:, part]
+                sums, sizes = sums + terms.sum(axis=2), sizes + np.abs(terms).sum(axis=(1, 2))
+            mean[left] = sums.sum(axis=1)
+            spread = (sums / weights.sum(axis=1)).std(axis=1, ddof=1)
+            error[left] = CONFIDENCE * spread / np.sqrt(SCRAMBLES)
+            if not len(left := left[~(error[left] <= allowed * self.goal * sizes)]):
+                return Estimate(mean, error)
+        mean[left], error[left] = self.finer().expect(rows_of(function, left))
+        return Estimate(mean, error)
+
+    def restrict(self, event: Function, function: Function) -> Estimate:
+        return self.finer().restrict(event, function)
+
+    def cdf(self, quantity: Quantity) -> CDF:
+        return self.finer().cdf(quantity)
