@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbayes._analysis.compare import log_evidences, probabilities, why_no_evidence
-from jaxbayes._inference import derived
+from jaxbayes._inference import derived, summary
 from jaxbayes._inference.fitted import FittedModel
 from jaxbayes._inference.marginal import Marginal
 from jaxbayes._inference.marginals import Marginals
 from jaxbayes._inference.predict import Prediction, predict
 from jaxbayes._jax.placement import keeps_devices
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._univariate.base import Distribution
 from jaxbayes._univariate.mixture import mixture
 from jaxbayes.errors import JaxBayesError
@@ -151,8 +152,11 @@ class _AveragedPrediction(Prediction):
         position = self.labels.positional(label)
         return self._mixing.marginal(label, [part[position] for part in self._parts])
 
-    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
-        return np.full((len(members), 2 + len(q)), np.nan)
+    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> Estimate:
+        return summary.blank(len(members), q)
+
+    def within(self, tol: float) -> Prediction:
+        return _AveragedPrediction(self._mixing, [part.within(tol) for part in self._parts])
 
     def draw(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         counts, order = rng.multinomial(n, self._mixing.weights), rng.permutation(n)

@@ -20,7 +20,9 @@ from jaxbayes._model.predictions.simulate import simulate
 from jaxbayes._model.target import Target
 from jaxbayes._model.tracing.data import clean
 from jaxbayes._numerics.arrays import blocks
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
+from jaxbayes._solution.rule import ROUGH_ERROR
 from jaxbayes.errors import DataError, JaxBayesError
 
 POINTS = 200
@@ -171,8 +173,8 @@ class BandCurve:
         return values.elements
 
     @ignore_fp_errors
-    def quantiles(self, x: np.ndarray, q: np.ndarray, rough: bool = False) -> np.ndarray:
-        """An array ``(len(x), len(q))``. With ``rough``, it is only good enough to draw."""
+    def quantiles(self, x: np.ndarray, q: np.ndarray, rough: bool = False) -> Estimate:
+        """Rows ``(len(x), len(q))``. With ``rough``, it is only good enough to draw."""
         fitted = self.fitted
         if self.argument is not None:
             elements = self._elements(x)
@@ -185,22 +187,20 @@ class BandCurve:
         solution = fitted.solution
         for block in blocks(len(x)):
             derived.refuse_nan(fitted, elements(solution.probes[:, None], block), "the curve")
-        if (
-            rough
-            and len(fitted.target.axes) == FEW
-            and not self._suits_the_grid(elements, len(x) // 2, q)
-        ):
-            return np.array(
-                [solution.rule.rough_quantiles(elements.one(i), q) for i in range(len(x))]
-            )
-        # Where quantiles cannot be found together, a tolerance calls for a distribution of each.
-        table = np.full((len(x), len(q)), np.nan)
-        if rough or not (fitted.tol and solution.factorisation):
-            table = solution.quantiles(elements, len(x), q, rough=rough or fitted.tol is None)
+        table, errors = np.full((len(x), len(q)), np.nan), np.zeros(len(x))
+        if not rough:
+            table, errors = fitted.quantiles(elements, len(x), q)
+        elif len(fitted.target.axes) != FEW or self._suits_the_grid(elements, len(x) // 2, q):
+            table = solution.quantiles(elements, len(x), q)
         for row in np.flatnonzero(np.isnan(table).any(axis=1)).tolist():
-            distribution = solution.distribution(elements.one(row))
-            table[row] = fitted.checked(self.name or "curve", distribution).ppf(q)
-        return table
+            if rough or not fitted.tol:
+                table[row] = solution.rule.rough_quantiles(elements.one(row), q)
+                errors[row] = max(errors[row], ROUGH_ERROR)
+            if np.isnan(table[row]).any():
+                distribution = solution.distribution(elements.one(row))
+                table[row] = fitted.checked(self.name or "curve", distribution).ppf(q)
+                errors[row] = distribution.cdf_error
+        return Estimate(table, errors)
 
     def _suits_the_grid(self, elements: Elements, row: int, q: np.ndarray) -> bool:
         """Whether one input has exact quantiles at once. Each failure costs a grid of its own."""
@@ -208,14 +208,14 @@ class BandCurve:
         def one(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return elements(points, rows + row)
 
-        return not np.isnan(self.fitted.solution.quantiles(one, 1, q, rough=False)).any()
+        return not np.isnan(self.fitted.solution.quantiles(one, 1, q)).any()
 
     def outline(self, x: np.ndarray, q: np.ndarray, refine: bool) -> tuple[np.ndarray, np.ndarray]:
         """Sorted inputs and rough quantiles. With `refine`, more of them lie at bends."""
         refine = refine and not self.series and x.dtype.kind == "f" and not self.labels(self.over)
         if refine and len(self.fitted.target.axes) >= FEW:
             x = np.r_[x[:-1:SPARSER], x[-1]]
-        table = self.quantiles(x, q, rough=True)
+        table = self.quantiles(x, q, rough=True).value
         for _ in range(ROUNDS if refine and not self.discrete else 0):
             share = ((x[1:-1] - x[:-2]) / np.maximum(x[2:] - x[:-2], np.finfo(float).tiny))[:, None]
             chord = table[:-2] + share * (table[2:] - table[:-2])
@@ -228,28 +228,31 @@ class BandCurve:
                 x[steps, None] + np.diff(x)[steps, None] * np.arange(1, PIECES) / PIECES
             ).ravel()
             x, order = np.unique(np.r_[x, more], return_index=True)
-            table = np.r_[table, self.quantiles(more, q, rough=True)][order]
+            table = np.r_[table, self.quantiles(more, q, rough=True).value][order]
         return x, table
 
     def _outcome_quantiles(
         self, predictive: PredictiveModel, count: int, q: np.ndarray, rough: bool
-    ) -> np.ndarray:
+    ) -> Estimate:
         fitted, predictive = new_groups.with_new_groups(self.fitted, predictive)
         predictor, table = Predictor(fitted, predictive), np.full((count, len(q)), np.nan)
+        errors = np.zeros(count)
         for block in blocks(0 if rough else count):
-            table[block] = predictor.rows(self.name, block, q)[:, 2:]
+            rows, errors[block] = predictor.rows(self.name, block, q)
+            table[block] = rows[:, 2:]
             for row in block[np.isnan(table[block, -1])]:
                 if distribution := predictor.exact_distribution(self.name, row):
                     fitted.accept(distribution.error, f"The distribution of {self.name!r}")
-                    table[row] = distribution.ppf(q)
+                    table[row], errors[row] = distribution.ppf(q), distribution.error
         if (missing := np.isnan(table).any(axis=1)).any():
+            errors[missing] = 2 / DRAWS**0.5 + fitted.solution.error
             if not rough:
                 fitted.accept(2 / DRAWS**0.5, f"The distribution of {self.name!r}")
             rng = np.random.default_rng(0)
             points = fitted.solution.draw(PLOTTED_DRAWS if rough else DRAWS, rng)
             draws = simulate(predictive, points, rng, [self.name])[self.name][:, missing]
             table[missing] = np.quantile(draws, q, 0, method="inverted_cdf").T
-        return table
+        return Estimate(table, errors)
 
     @ignore_fp_errors
     def observations(self) -> "Observations | None":

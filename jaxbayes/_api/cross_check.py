@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbayes._analysis.agreement import LEAST_DRAWS, STATISTICS, check_by_mcmc
 from jaxbayes._api.posterior import Posterior
-from jaxbayes._api.progress import Progress
+from jaxbayes._core.progress import Progress
 from jaxbayes._inference import checks, text
 from jaxbayes._inference.text import MOST_PRINTED
 from jaxbayes._jax.placement import on_own_devices

@@ -1,13 +1,12 @@
 """The ways in: fit one data set, fit many, or take the prior."""
 
-import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxbayes._api.many import keyed, solve_many
 from jaxbayes._api.posterior import Posterior
-from jaxbayes._api.progress import Progress
+from jaxbayes._core.progress import Progress
 from jaxbayes._inference import checks
 from jaxbayes._inference.fitted import fit_target
 from jaxbayes._model.read import read, read_many_on, read_on
@@ -86,7 +85,7 @@ def fit(
     >>> print(f"{post['p'].mean():.5f} {post.log_evidence:.5f}")
     0.77451 -4.61512
     """
-    options = _options(method, seed, tol, grid, devices)
+    options = _options(method, seed, tol, grid, devices)._replace(quiet=progress is False)
     with (
         Progress(progress) as tick,
         read_on(devices, model, data, tol, grid, labels=labels) as target,
@@ -137,7 +136,7 @@ def fit_many(
     >>> jb.fit_many(coin, [{"heads": k} for k in (2, 4, 7)]).summary()["mean"].round(5).tolist()
     [0.3, 0.5, 0.8]
     """
-    options = _options(method, seed, tol, None, devices)
+    options = _options(method, seed, tol, None, devices)._replace(quiet=progress is False)
     keys, datasets = keyed(datasets)
     reading = read_many_on(devices, model, datasets, tol, labels=labels)
     with Progress(progress) as tick, reading as targets:
@@ -201,8 +200,7 @@ def prior(
 def _options(method: Any, seed: Any, tol: Any, grid: Any, devices: Any) -> Options:
     if not (isinstance(method, str) and method in ("auto", "nuts")):
         raise JaxBayesError(f'method must be "auto" or "nuts", not {method!r}.')
-    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < 1):
-        raise JaxBayesError(f"tol must be a number between 0 and 1, such as 1e-8, not {tol!r}.")
+    tol = checks.tolerance(tol)
     if grid is not None and tol is not None:
         raise JaxBayesError(
             "Give tol or grid, not both: an explicit grid has whatever error its cells leave."
@@ -213,4 +211,4 @@ def _options(method: Any, seed: Any, tol: Any, grid: Any, devices: Any) -> Optio
             "JAX's default device, and place their own draws. Leave one of the two out."
         )
     seed = checks.count("seed", seed)
-    return Options(None if tol is None else float(tol), grid, seed if method == "nuts" else None)
+    return Options(tol, grid, seed if method == "nuts" else None)

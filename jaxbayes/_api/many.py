@@ -19,6 +19,7 @@ from jaxbayes._inference.fitted import FittedModel, fit_target
 from jaxbayes._jax.placement import keeps_devices
 from jaxbayes._model.target import Stack, Target
 from jaxbayes._model.tracing import frames
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solver.methods import parameter_quantiles
@@ -73,12 +74,14 @@ class Fits:
             raise result
         return result
 
-    def summary(self, prob: float = 0.95, *, sites: Iterable[str] | None = None) -> "pd.DataFrame":
+    def summary(
+        self, prob: float = 0.95, *, sites: Iterable[str] | None = None, tol: float | None = None
+    ) -> "pd.DataFrame":
         """Tabulate the marginals of every data set.
 
         Parameters
         ----------
-        prob, sites : optional
+        prob, sites, tol : optional
             As for `Posterior.summary`.
 
         Returns
@@ -98,25 +101,25 @@ class Fits:
         """
         import pandas as pd
 
-        q, fitted = summary.levels(prob), self.fitted
+        q, tol, fitted = summary.levels(prob), checks.tolerance(tol), self.fitted
         sites = None if sites is None else checks.names(sites)
-        tables: dict[Any, tuple[list[str], np.ndarray]] = {}
-        for batch in self._batches if q[0] > 0 and sites is None else ():
+        tables: dict[Any, tuple[list[str], Estimate]] = {}
+        for batch in self._batches if q[0] > 0 and sites is None and not tol else ():
             tables.update(_together(batch, fitted, q))
         for key, post in fitted.items():
             try:
-                tables[key] = tables.get(key) or site_rows(post.fitted_model, sites, q)
+                tables[key] = tables.get(key) or site_rows(post.fitted_model.within(tol), sites, q)
             except JaxBayesError as refusal:
                 raise _named(key, refusal) from None
         usual = next((tables[key][0] for key in fitted), [])
-        blank = usual, np.full((len(usual), 2 + len(q)), np.nan)
+        blank = usual, summary.blank(len(usual), q)
         parts = [tables.get(key, blank) for key in self._results]
         keys = [key for key, (names, _) in zip(self._results, parts) for _ in names]
         index = pd.MultiIndex.from_arrays(
             [pd.Index(keys, tupleize_cols=False), [x for names, _ in parts for x in names]],
             names=["dataset", "name"],
         )
-        return summary.frame(np.vstack([blank[1][:0], *(rows for _, rows in parts)]), index, q)
+        return summary.frame(summary.stacked((rows for _, rows in parts), q), index, q, tol)
 
     def _report(self) -> tuple[text.Rows, str]:
         fitted, failed = self.fitted, list(self.errors)
@@ -227,14 +230,17 @@ def _named(key: Any, refusal: JaxBayesError) -> JaxBayesError:
 @ignore_fp_errors
 def _together(
     batch: _Batch, fitted: dict[Any, Posterior], q: np.ndarray
-) -> dict[Any, tuple[list[str], np.ndarray]]:
+) -> dict[Any, tuple[list[str], Estimate]]:
     """The names and summaries that the problems of a batch can work out together, by key."""
     fits = {i: fitted[key].fitted_model for i, key in enumerate(batch.keys) if key in fitted}
     solutions = {i: fit.solution for i, fit in fits.items()}
     return {
         batch.keys[i]: (
             fits[i].shown_names,
-            np.column_stack([solutions[i].mean, solutions[i].sd, table]),
+            Estimate(
+                np.column_stack([solutions[i].mean, solutions[i].sd, table]),
+                np.full(len(table), solutions[i].quantile_error),
+            ),
         )
         for i, table in parameter_quantiles(batch.density, solutions, q)
     }

@@ -116,6 +116,10 @@ class Posterior:
         return self._target.source.devices
 
     @property
+    def _quiet(self) -> bool:
+        return self.fitted_model.options.quiet
+
+    @property
     def _solution(self) -> Solution:
         return self.fitted_model.solution
 
@@ -190,7 +194,9 @@ class Posterior:
         except JaxBayesError:
             return False
 
-    def summary(self, prob: float = 0.95, *, sites: Iterable[str] | None = None) -> "pd.DataFrame":
+    def summary(
+        self, prob: float = 0.95, *, sites: Iterable[str] | None = None, tol: float | None = None
+    ) -> "pd.DataFrame":
         """Tabulate the marginals of the parameters, or of other sites.
 
         Parameters
@@ -199,11 +205,14 @@ class Posterior:
             The mass of the equal-tailed interval.
         sites : str or iterable of str, optional
             Latent or deterministic sites, or elements of them. By default, the parameters.
+        tol : float, optional
+            The largest error allowed. Unless the fit had as small a ``tol``, it is made again.
 
         Returns
         -------
         DataFrame
             A row for each scalar: its mean, its sd, and its median between the interval's ends.
+            ``attrs["error"]`` is the largest `Marginal.error` of a row.
 
         Raises
         ------
@@ -219,9 +228,9 @@ class Posterior:
         a   2.0  0.45  1.26  2.0  2.74
         b   1.2  0.45  0.46  1.2  1.94
         """
-        q = summary.levels(prob)
-        names, rows = arrays.site_rows(self.fitted_model, sites, q)
-        return summary.frame(rows, names, q)
+        q, tol = summary.levels(prob), checks.tolerance(tol)
+        names, rows = arrays.site_rows(self.fitted_model.within(tol), sites, q)
+        return summary.frame(rows, names, q, tol)
 
     def mode(self) -> dict[str, Any]:
         """Find where the density in the model's own units is highest.
@@ -613,6 +622,7 @@ class Posterior:
         over: str | None = None,
         at: Mapping[str, Any] | None = None,
         series: bool = False,
+        tol: float | None = None,
     ) -> "pd.DataFrame":
         """Find the median and equal-tailed interval of a curve, at many inputs.
 
@@ -635,18 +645,20 @@ class Posterior:
             For a site, the values or labels of the other columns. By default, their medians.
         series : bool, optional
             As in `predict`.
+        tol : float, optional
+            As in `summary`.
 
         Returns
         -------
         DataFrame
-            A row for each input.
+            A row for each input. The quantiles are within ten times ``attrs["error"]``, in sds.
 
         Raises
         ------
         JaxBayesError
             If it is unclear which argument or column is the input.
         AccuracyError
-            If the fit had a ``tol`` that the band cannot meet.
+            If the band cannot meet its ``tol``, or the fit's.
 
         Examples
         --------
@@ -657,10 +669,11 @@ class Posterior:
 
         from jaxbayes._analysis.band import BandCurve
 
-        band, q = BandCurve(self.fitted_model, curve, over, at, series), summary.levels(prob)
+        q, tol = summary.levels(prob), checks.tolerance(tol)
+        band = BandCurve(self.fitted_model.within(tol), curve, over, at, series)
         x = band.inputs(xs)
         index = pd.Index(band.shown(band.over, x), name=band.argument or band.over)
-        return pd.DataFrame(band.quantiles(x, q), index, summary.labels(q))
+        return summary.frame(band.quantiles(x, q), index, q, tol)
 
     def to_arviz(self, *, draws: int = 4000, seed: int = 0) -> Any:
         """Export independent draws, their predictions and log likelihood by row, and the data.

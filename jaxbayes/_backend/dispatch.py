@@ -23,6 +23,7 @@ from jax.sharding import Mesh
 from jaxbayes._backend.devices import AXIS, Devices, place, sharding
 from jaxbayes._backend.lower import Emitter
 from jaxbayes._backend.program import Staged
+from jaxbayes._core import progress
 from jaxbayes._ir.node import Node
 from jaxbayes._ir.special import broadcast_to
 from jaxbayes._ir.tables import padded
@@ -284,6 +285,7 @@ class Runner:
         shape = points.shape[1:]
         if 0 in shape:
             return np.empty(shape)
+        progress.report()
         with single_blas_thread() if self.staged.kernel.factorises else nullcontext():
             if self.staged.scalars.shape[1] == 1:
                 return self._single(points.reshape(len(points), math.prod(shape))).reshape(shape)

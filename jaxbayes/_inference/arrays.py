@@ -12,6 +12,7 @@ from jaxbayes._inference.marginal import Marginal
 from jaxbayes._inference.marginals import Marginals
 from jaxbayes._model.expression import Expression
 from jaxbayes._model.labels import Labels
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
 from jaxbayes.errors import JaxBayesError
 
@@ -50,23 +51,20 @@ class Derived(Marginals):
     def draw(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return {self._name: np.moveaxis(self._x(self._fitted.solution.draw(n, rng)), -1, 0)}
 
-    @ignore_fp_errors
-    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
-        fitted, x, rows = self._fitted, self._x, super()._together(name, members, q)
-        if x.size <= derived.MOST_SPLIT or x.discrete or x.levels or not 0 < q[0] <= q[-1] < 1:
-            return rows
-        if np.isnan(x.elements(fitted.solution.probes[:, None], members)).any():
-            return rows  # its marginal names the element
-        rows[:, 2:] = fitted.solution.quantiles(
-            lambda points, i: x.elements(points, members[i]), len(members), q, rough=False
-        )
-        if (done := ~np.isnan(rows[:, -1])).any():
-            from jaxbayes._inference.predictive_mixture import PredictiveMixtures
+    def within(self, tol: float) -> "Derived":
+        return type(self)(self._fitted.within(tol), self._name, self._x, self.labels)
 
-            moments = PredictiveMixtures(fitted, {"mean": x}, False).moments(members[done])
-            rows[done, 0], rows[done, 1], errors = moments
-            fitted.accept(errors.max(), f"The distribution of {name!r}")
-        return rows
+    @ignore_fp_errors
+    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> Estimate:
+        fitted, x, table = self._fitted, self._x, summary.blank(len(members), q)
+        if x.size <= derived.MOST_SPLIT or x.discrete or x.levels or not 0 < q[0] <= q[-1] < 1:
+            return table
+        if np.isnan(x.elements(fitted.solution.probes[:, None], members)).any():
+            return table  # its marginal names the element
+        from jaxbayes._inference.predictive_mixture import PredictiveMixtures
+
+        site = PredictiveMixtures(fitted, {"mean": x}, False)
+        return site.with_moments(name, members, site.mean_quantiles(members, q))
 
 
 class _Site(Derived):
@@ -81,21 +79,24 @@ def derive(fitted: FittedModel, f: Callable[..., Any]) -> Marginal | Derived:
     return Derived(fitted, name, x, sites.labels_of(name, x))
 
 
-def _parameter_rows(fitted: FittedModel, q: np.ndarray, wanted: list[int]) -> np.ndarray:
+def _parameter_rows(fitted: FittedModel, q: np.ndarray, wanted: list[int]) -> Estimate:
     solution = fitted.solution
     rows = np.column_stack([solution.mean, solution.sd, solution.parameter_quantiles(q)])[wanted]
+    errors = np.full(len(rows), max(solution.error, solution.aim))
     for row in np.flatnonzero(np.isnan(rows[:, -1])):
-        rows[row, 2:] = solution.marginal(wanted[row]).ppf(q)
-    for row in np.flatnonzero(np.isin(wanted, solution.unknown)):  # this says why they are nan
-        rows[row] = summary.rows([derived.marginal(fitted, fitted.shown_names[wanted[row]])], q)
-    return rows
+        distribution = derived.marginal(fitted, fitted.target.names[wanted[row]]).distribution
+        rows[row, 2:], errors[row] = distribution.ppf(q), distribution.error
+    unknown = np.flatnonzero(np.isin(wanted, solution.unknown))  # this says why they are nan
+    marginals = (derived.marginal(fitted, fitted.target.names[wanted[row]]) for row in unknown)
+    rows[unknown], errors[unknown] = summary.rows(marginals, q)
+    return Estimate(rows, errors)
 
 
 def site_rows(
     fitted: FittedModel, sites: Iterable[str] | None, q: np.ndarray
-) -> tuple[list[str], np.ndarray]:
+) -> tuple[list[str], Estimate]:
     """The names and summary rows of some sites or elements, and by default of the parameters."""
-    target, names, parts = fitted.target, [], [np.empty((0, 2 + len(q)))]
+    target, names, parts = fitted.target, [], []
     if sites is None:
         return fitted.shown_names, _parameter_rows(fitted, q, list(range(len(target.names))))
     place = {name: i for i, name in enumerate(fitted.shown_names)}
@@ -114,4 +115,4 @@ def site_rows(
         elif own:
             parts.append(summary.rows((derived.marginal(fitted, x) for x in own), q))
         names += own
-    return names, np.vstack(parts)
+    return names, summary.stacked(parts, q)

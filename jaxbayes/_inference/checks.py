@@ -55,3 +55,9 @@ def unknown(name: Any, known: Iterable[str], what: str = "site") -> JaxBayesErro
     close = get_close_matches(str(name), names, 1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return JaxBayesError(f"There is no {what} {name!r}. The known ones are {listed}.{guess}")
+
+
+def tolerance(tol: Any) -> float | None:
+    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < 1):
+        raise JaxBayesError(f"tol must be a number between 0 and 1, such as 1e-8, not {tol!r}.")
+    return None if tol is None else float(tol)

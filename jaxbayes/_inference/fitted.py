@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxbayes._core.density import Family
 from jaxbayes._core.limits import MOST_PARAMETERS, WORST_USABLE
 from jaxbayes._inference.marginal import Marginal
 from jaxbayes._model.labels import Labels
 from jaxbayes._model.target import Target
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.samples import logsumexp
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solver.problems import Tick
@@ -54,6 +56,25 @@ class FittedModel:
     def aim(self) -> float:
         """The error worth striving for in an answer, which cannot be better than the fit."""
         return self.tol or min(max(self.solution.aim, self.solution.error), WORST_USABLE / 10)
+
+    def within(self, tol: float | None) -> "FittedModel":
+        """The same posterior, fitted again if it was not held to a tolerance as tight."""
+        if tol is None or self.options.grid is not None or (self.tol or 1) <= tol:
+            return self
+        if tol not in self._refits:
+            self._refits[tol] = fit_target(self.target, self.options._replace(tol=tol))
+        return self._refits[tol]
+
+    @cached_property
+    def _refits(self) -> dict[float, "FittedModel"]:
+        return {}
+
+    def quantiles(self, family: Family, count: int, q: np.ndarray) -> Estimate:
+        """Those of many functions that can be found together within any tolerance, or else NaN."""
+        error = np.full(count, self.solution.quantile_error)
+        if self.tol and self.solution.quantile_error > self.tol:
+            return Estimate(np.full((count, len(q)), np.nan), error)
+        return Estimate(self.solution.quantiles(family, count, q), error)
 
     def for_table(self, rows: int) -> "FittedModel":
         """The same posterior, on the nodes that give three digits of so many quantities soonest."""

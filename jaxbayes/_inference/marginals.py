@@ -14,6 +14,7 @@ from jaxbayes._inference.marginal import Marginal
 from jaxbayes._jax.placement import keeps_devices
 from jaxbayes._model.labels import Labels
 from jaxbayes._numerics.arrays import blocks
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes.errors import JaxBayesError
 
 if TYPE_CHECKING:
@@ -44,9 +45,13 @@ class Marginals(Mapping[str, Marginal]):
     def draw(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Internal: the same as `sample`, without its checks."""
 
-    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
+    @abstractmethod
+    def within(self, tol: float) -> "Marginals":
+        """Internal: the same scalars, of a fit that is held to a tolerance."""
+
+    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> Estimate:
         """Summary rows of some elements of one array, with NaN where they need their marginals."""
-        return np.full((len(members), 2 + len(q)), np.nan)
+        return summary.blank(len(members), q)
 
     @cached_property
     def _places(self) -> dict[str, tuple[str, int]]:
@@ -79,27 +84,30 @@ class Marginals(Mapping[str, Marginal]):
     def _unknown(self, label: Any) -> UnknownKey:
         return UnknownKey(*checks.unknown(label, self._places, self.kind).args)
 
-    def rows(self, name: str, q: np.ndarray, most: int | None = None) -> np.ndarray:
+    def rows(self, name: str, q: np.ndarray, most: int | None = None) -> Estimate:
         """Internal: the summary rows of one array, or of its first few elements."""
         labels = self.labels.names(name)[:most]
         parts = [self._together(name, members, q) for members in blocks(len(labels))]
-        rows = np.vstack([np.empty((0, 2 + len(q))), *parts])
-        for row in np.flatnonzero(np.isnan(rows[:, -1])):
-            rows[row] = summary.rows([self[labels[row]]], q)
-        return rows
+        rows, errors = summary.stacked(parts, q)
+        left = np.flatnonzero(np.isnan(rows[:, -1]))
+        rows[left], errors[left] = summary.rows((self[labels[row]] for row in left), q)
+        return Estimate(rows, errors)
 
-    def summary(self, prob: float = 0.95) -> "pd.DataFrame":
+    def summary(self, prob: float = 0.95, *, tol: float | None = None) -> "pd.DataFrame":
         """A table of the scalars.
 
         Parameters
         ----------
         prob : float
             The mass of the equal-tailed interval.
+        tol : float, optional
+            As for `Posterior.summary`.
 
         Returns
         -------
         pandas.DataFrame
             A row for each scalar, with its mean, sd, median and the ends of the interval.
+            ``attrs["error"]`` is the largest `Marginal.error` of a row.
 
         Raises
         ------
@@ -111,8 +119,10 @@ class Marginals(Mapping[str, Marginal]):
         >>> prediction.summary()["mean"].round(3).tolist()
         [0.775, 3.873]
         """
-        q = summary.levels(prob)
-        return summary.frame(np.vstack([self.rows(x, q) for x in self.shapes]), list(self), q)
+        q, tol = summary.levels(prob), checks.tolerance(tol)
+        source = self.within(tol) if tol else self
+        table = summary.stacked((source.rows(name, q) for name in self.shapes), q)
+        return summary.frame(table, list(self), q, tol)
 
     def sample(self, n: int, *, seed: int | np.random.Generator) -> dict[str, np.ndarray]:
         """Make independent joint draws of all the scalars.
@@ -150,7 +160,7 @@ class Marginals(Mapping[str, Marginal]):
         most = max(1, text.MOST_PRINTED // len(self.shapes))
         for name in islice(self.shapes, text.MOST_PRINTED):
             try:
-                table = self.rows(name, summary.levels(0.95), most)
+                table = self.rows(name, summary.levels(0.95), most).value
             except JaxBayesError as refusal:
                 notes.append(str(refusal))
             else:

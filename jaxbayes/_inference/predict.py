@@ -10,6 +10,7 @@ from jaxbayes._inference.marginal import Marginal
 from jaxbayes._inference.marginals import Marginals, UnknownKey
 from jaxbayes._inference.predictor import Predictor, predictive_models_of
 from jaxbayes._model.predictions.simulate import simulate
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes.errors import DataError, JaxBayesError
 
 
@@ -46,8 +47,11 @@ class Prediction(Marginals):
     def _marginal(self, label: str) -> Marginal:
         return self.predictor.marginal(label, *self._places[label])
 
-    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
+    def _together(self, name: str, members: np.ndarray, q: np.ndarray) -> Estimate:
         return self.predictor.rows(name, members, q)
+
+    def within(self, tol: float) -> "Prediction":
+        return Prediction(Predictor(self.predictor.fitted.within(tol), self.predictor.predictive))
 
     def draw(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         points = self.predictor.fitted.solution.draw(n, rng)

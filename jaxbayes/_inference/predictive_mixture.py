@@ -230,6 +230,15 @@ class PredictiveMixtures:
             mean[heavy[np.isinf(noise.value)]] = np.nan
         return mean, np.where(np.isnan(mean), np.nan, unit * sd), error
 
+    def with_moments(self, name: str, members: np.ndarray, quantiles: Estimate) -> Estimate:
+        """The summary rows of those members whose quantiles are not NaN."""
+        rows = np.column_stack([np.full((len(members), 2), np.nan), quantiles.value])
+        errors = np.zeros(len(members))
+        if (done := ~np.isnan(rows[:, -1])).any():
+            rows[done, 0], rows[done, 1], errors[done] = self.moments(members[done])
+            self.fitted.accept(errors.max(), f"The distribution of {name!r}")
+        return Estimate(rows, np.maximum(errors, quantiles.error))
+
     # Tables of a discrete site.
 
     def table(self, members: np.ndarray, floor: float) -> tuple[np.ndarray, Estimate] | None:
@@ -262,6 +271,15 @@ class PredictiveMixtures:
 
     # Quantiles.
 
+    def mean_quantiles(self, members: np.ndarray, q: np.ndarray) -> Estimate:
+        """Those of a deterministic site, with NaN for members that need work of their own."""
+        return self.fitted.quantiles(lambda at, i: self["mean"](at, members[i]), len(members), q)
+
+    @property
+    def table_error(self) -> float:
+        """A bound on the `CDF.error` of the quantiles of a table."""
+        return max(self.fitted.aim, self.solution.error)
+
     def _tail(self, members: np.ndarray, floor: np.ndarray | None = None) -> Tail:
         """Exact to the aim over these floors or, with none, rough."""
 
@@ -283,9 +301,7 @@ class PredictiveMixtures:
     def _table_tail(self, members: np.ndarray, q: np.ndarray, exact: Tail) -> Tail:
         """One that is only as good as the search for each quantile needs at each of its steps."""
         levels = np.minimum(q, 1 - q)
-        allowed = (
-            QUANTILE_ALLOWANCE * max(self.fitted.aim, self.solution.error) * _normal_density(q)
-        )
+        allowed = QUANTILE_ALLOWANCE * self.table_error * _normal_density(q)
 
         def masses(aspect: str, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return self.solution.masses_against(

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from jaxbayes._core.limits import FEW, MOST_PARAMETERS, MOST_SHARED
-from jaxbayes._inference import derived
+from jaxbayes._inference import derived, summary
 from jaxbayes._inference.fitted import FittedModel
 from jaxbayes._inference.marginal import Marginal
 from jaxbayes._inference.predictive_mixture import (
@@ -33,6 +33,7 @@ from jaxbayes._model.predictions.joint import PREDICTED, joint_target
 from jaxbayes._model.predictions.outcomes import PredictiveModel, predictive_models
 from jaxbayes._model.predictions.simulate import simulate
 from jaxbayes._numerics.arrays import blocks
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
 from jaxbayes._solver.solve import MANY_ROWS, solve
 from jaxbayes._tails.divergence import OVERFLOW_LIMITS
@@ -264,27 +265,25 @@ class Predictor:
         return marginal
 
     @ignore_fp_errors
-    def rows(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
+    def rows(self, name: str, members: np.ndarray, q: np.ndarray) -> Estimate:
         """Summary rows of some elements together, with NaN in those that need work of their own."""
-        site, rows = self.mixtures(name), np.full((len(members), 2 + len(q)), np.nan)
+        site, table = self.mixtures(name), summary.blank(len(members), q)
         if not 0 < q.min() <= q.max() < 1:
-            return rows
+            return table
         if site is None:
             worth = self._worth_simulating(name, members, q)
-            return self._simulated_rows(name, members, q) if worth else rows
+            return self._simulated_rows(name, members, q) if worth else table
         self.check(name, site, members)
         if self._is_fitted_scalar(name):
-            return rows
+            return table
         noisy = np.zeros(len(members), bool)
         if "log_prob" in site.aspects:
             noisy = site.smoothing(members) > SMOOTHING
-        if noisy.any():
-            quick = self.fitted.for_mixtures(len(members))
-            rows[noisy] = self._quick_rows(name, site, quick, members[noisy], q)
-        if not noisy.all():
-            quick = self.fitted.for_table(len(members))
-            rows[~noisy] = self._quick_rows(name, site, quick, members[~noisy], q)
-        return rows
+        for chosen, quick in (noisy, self.fitted.for_mixtures), (~noisy, self.fitted.for_table):
+            if chosen.any():
+                part = self._quick_rows(name, site, quick(len(members)), members[chosen], q)
+                table.value[chosen], table.error[chosen] = part
+        return table
 
     def _is_fitted_scalar(self, name: str) -> bool:
         """Whether a site is a deterministic scalar that the new inputs leave as it was fitted."""
@@ -301,7 +300,7 @@ class Predictor:
         quick: FittedModel,
         members: np.ndarray,
         q: np.ndarray,
-    ) -> np.ndarray:
+    ) -> Estimate:
         if quick is not self.fitted:
             with suppress(AccuracyError):  # the fit's own rule may do better
                 quicker = PredictiveMixtures(quick, site.aspects, site.discrete)
@@ -325,7 +324,7 @@ class Predictor:
             and not fitted.for_table(len(members)).solution.factorisation
         )
 
-    def _simulated_rows(self, name: str, members: np.ndarray, q: np.ndarray) -> np.ndarray:
+    def _simulated_rows(self, name: str, members: np.ndarray, q: np.ndarray) -> Estimate:
         rng = np.random.default_rng(0)
 
         def draw(n: int) -> np.ndarray:
@@ -336,27 +335,24 @@ class Predictor:
 
     def _mixture_rows(
         self, name: str, site: PredictiveMixtures, members: np.ndarray, q: np.ndarray
-    ) -> np.ndarray:
-        rows = np.full((len(members), 2 + len(q)), np.nan)
+    ) -> Estimate:
+        quantiles = np.full((len(members), len(q)), np.nan)
+        errors = np.full(len(members), site.table_error)
         if "log_prob" not in site.aspects:
-            if site.discrete or site.aspects["mean"].levels:
-                return rows
-            family = lambda points, i: site["mean"](points, members[i])  # noqa: E731
-            rows[:, 2:] = site.solution.quantiles(family, len(members), q, rough=False)
+            if not (site.discrete or site.aspects["mean"].levels):
+                quantiles, errors = site.mean_quantiles(members, q)
         elif table := site.table(members, SUMMARY_FLOOR):
-            values, (mass, errors) = table
-            self.fitted.accept(errors.max(), f"The distribution of {name!r}")
+            values, (mass, missed) = table
+            self.fitted.accept(missed.max(), f"The distribution of {name!r}")
             below = np.cumsum(mass, axis=1)[:, :-1, None] < q - SUMMED_ROUNDING
-            return np.column_stack([*_table_moments(values, mass), values[below.sum(axis=1)]])
+            rows = np.column_stack([*_table_moments(values, mass), values[below.sum(axis=1)]])
+            return Estimate(rows, np.maximum(errors, missed.max(axis=1)))
         elif {"log_cdf", "variance"} <= site.aspects.keys():
             wide = ~self.is_narrow(site, members)
             if wide.any():
                 pairs = np.repeat(members[wide], len(q)), np.tile(q, wide.sum())
-                rows[wide, 2:] = site.ppf(*pairs, table=True).reshape(-1, len(q))
-        if (done := ~np.isnan(rows[:, -1])).any():
-            rows[done, 0], rows[done, 1], errors = site.moments(members[done])
-            self.fitted.accept(errors.max(), f"The distribution of {name!r}")
-        return rows
+                quantiles[wide] = site.ppf(*pairs, table=True).reshape(-1, len(q))
+        return site.with_moments(name, members, Estimate(quantiles, errors))
 
 
 def _table_moments(values: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

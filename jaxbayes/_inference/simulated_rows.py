@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.qmc import CONFIDENCE
 from jaxbayes._univariate.base import QUANTILE_ALLOWANCE, Distribution
 
@@ -24,7 +25,7 @@ ALIKE = 0.1
 
 def simulated_rows(
     draw: Callable[[int], np.ndarray], exact: Callable[[int], Distribution | None], q: np.ndarray
-) -> np.ndarray:
+) -> Estimate:
     """Rows (k, 2 + len(q)) from ``draw(n)``, which is (n, k). Those that fall short are NaN."""
     batches = []
     for _ in range(BATCHES):
@@ -39,8 +40,8 @@ def simulated_rows(
     rows[1] = sd = np.sqrt(rows[1])
     errors[1] /= 2 * sd
     errors[2:] /= QUANTILE_ALLOWANCE
-    good = np.flatnonzero(CONFIDENCE * errors.max(axis=0) < MOST_ERROR * sd)
-    result = np.full(rows.T.shape, np.nan)
+    result = Estimate(np.full(rows.T.shape, np.nan), CONFIDENCE * errors.max(axis=0) / sd)
+    good = np.flatnonzero(result.error < MOST_ERROR)
     # Among rows of one shape, the highest kurtosis is only noise.
     sizes = (kurtosis, sd) if np.ptp(kurtosis) > ALIKE * kurtosis.min() else (sd,)
     for row in {int(good[x[good].argmax()]) for x in sizes if len(good)}:
@@ -49,5 +50,5 @@ def simulated_rows(
             gap = np.abs(rows[:2, row] - [mean, spread]).max()
             if not gap <= (MOST_ERROR + min(error, MOST_ERROR)) * sd[row]:
                 return result
-    result[good] = rows.T[good]
+    result.value[good] = rows.T[good]
     return result

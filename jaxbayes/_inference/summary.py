@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbayes._inference import checks
 from jaxbayes._inference.marginal import Marginal
+from jaxbayes._numerics.estimate import Estimate
 from jaxbayes.errors import AccuracyError, user_stack_level
 
 if TYPE_CHECKING:
@@ -24,22 +25,42 @@ def labels(q: np.ndarray) -> list[str]:
     return [f"{100 * level:.10g}%" for level in q]
 
 
-def rows(marginals: Iterable[Marginal], q: np.ndarray) -> np.ndarray:
-    return np.array([[*_moments(marginal), *marginal.ppf(q)] for marginal in marginals])
+def blank(count: int, q: np.ndarray) -> Estimate:
+    """Rows of a mean, an sd and the quantiles, each with one error, that are yet to be found."""
+    return Estimate(np.full((count, 2 + len(q)), np.nan), np.zeros(count))
 
 
-def _moments(marginal: Marginal) -> tuple[float, float]:
+def stacked(parts: Iterable[Estimate], q: np.ndarray) -> Estimate:
+    return Estimate(*map(np.concatenate, zip(blank(0, q), *parts)))
+
+
+def rows(marginals: Iterable[Marginal], q: np.ndarray) -> Estimate:
+    return stacked((_row(marginal, q) for marginal in marginals), q)
+
+
+def _row(marginal: Marginal, q: np.ndarray) -> Estimate:
     """Moments that cannot be computed leave a gap in the table, and not a table without rows."""
+    quantiles = marginal.ppf(q)
     try:
-        return marginal.mean(), marginal.std()
+        moments, error = (marginal.mean(), marginal.std()), marginal.error
     except AccuracyError as refusal:
         message = f"The table has nan for {marginal.name!r}. {refusal}"
         warnings.warn(message, stacklevel=user_stack_level())
-        return np.nan, np.nan
+        moments, error = (np.nan, np.nan), marginal.distribution.cdf_error
+    return Estimate(np.array([[*moments, *quantiles]]), np.array([error]))
 
 
-def frame(values: np.ndarray, index: Any, q: np.ndarray) -> "pd.DataFrame":
+def frame(table: Estimate, index: Any, q: np.ndarray, tol: float | None = None) -> "pd.DataFrame":
+    """The rows as users get them. A band's have no moments."""
     import pandas as pd
 
-    columns = ["mean", "sd", *labels(q)]
-    return pd.DataFrame(values.reshape(-1, len(columns)), index=index, columns=columns)
+    error = float(table.error.max(initial=0))
+    if tol and not error <= tol:
+        raise AccuracyError(
+            f"The table reached an error of {error:.1e}, short of tol={tol:g}. Ask for a larger "
+            "tol or, if the fit was given a grid, leave that out."
+        )
+    columns = ["mean", "sd", *labels(q)][-table.value.shape[1] :]
+    result = pd.DataFrame(table.value, index=index, columns=columns)
+    result.attrs["error"] = error
+    return result

@@ -2,16 +2,19 @@
 
 Kernels are told their devices. Whatever else JAX runs, such as a solver within a prediction or a
 chain of `cross_check`, goes to the default device. So each public call makes that the fit's first.
+It also gets a progress bar, unless the fit had ``progress=False``.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property, wraps
 from types import FunctionType
 from typing import Any, Protocol, TypeVar, cast
 
 import jax
+
+from jaxbayes._core import progress
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -23,6 +26,8 @@ class HasFirst(Protocol):
 
 _OWN = "_devices"
 """The attribute in which an object has its devices, or None."""
+_QUIET = "_quiet"
+"""That in which it has whether its fit was to show no progress."""
 _SPECIAL = ("__getitem__", "__repr__", "_repr_html_")
 _IN_USE: ContextVar[HasFirst | None] = ContextVar("devices", default=None)
 
@@ -45,10 +50,12 @@ def on_own_devices(function: F) -> F:
         owner = args[0] if args else next(iter(options.values()), None)
         if isinstance(owner, dict | list | tuple):
             owner = next(iter(owner.values() if isinstance(owner, dict) else owner), None)
-        if not hasattr(devices := getattr(owner, _OWN, None), "first"):
-            return function(*args, **options)
-        with using(cast(HasFirst, devices)):
-            return function(*args, **options)
+        wanted = False if getattr(owner, _QUIET, None) is True else None
+        with nullcontext() if progress.current() else progress.Progress(wanted, "Working", False):
+            if not hasattr(devices := getattr(owner, _OWN, None), "first"):
+                return function(*args, **options)
+            with using(cast(HasFirst, devices)):
+                return function(*args, **options)
 
     return cast(F, placed)
 
@@ -62,6 +69,8 @@ def keeps_devices(cls: type[T]) -> type[T]:
     def remember(self: Any, *args: Any, **options: Any) -> None:
         if devices := _IN_USE.get():
             vars(self)[_OWN] = devices
+        if (bar := progress.current()) and bar.wanted is False:
+            vars(self)[_QUIET] = True
         construct(self, *args, **options)
 
     if not hasattr(cls, _OWN):

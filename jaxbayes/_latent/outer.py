@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbayes._core import progress
 from jaxbayes._core.views import Counted
 from jaxbayes._latent import refinement
 from jaxbayes._latent.density import MarginalDensity
@@ -76,6 +77,7 @@ def integrate_outer(
     if (modes := refinement.grid_modes(density, search)) is not None:
         budget = budget_factor * max(BUDGET, BUDGET_POINTS * density.cost)
         for level in refinement.levels(density, scales, modes, search, aim, budget, tick):
+            progress.report(level.error)
             if coarse and (best is None or level.error < best.level.error):
                 best = OuterIntegral(density, search, level, coarse)
             slow = len(level.nodes) > max(BUDGET_POINTS, SLOW / density.cost) and budget_factor == 1

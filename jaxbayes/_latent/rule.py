@@ -391,6 +391,10 @@ class LatentRule(Rule):
             return self._ordinary.distribution(self._joint.on_axes(mixture.function)).estimated_cdf
         return cdf
 
+    @property
+    def quantile_error(self) -> float:
+        return max(self.goal, SCATTERED_ERROR)
+
     def quantiles(self, family: Family, count: int, q: np.ndarray) -> np.ndarray:
         result = np.full((count, len(q)), np.nan)
         for member in range(count):

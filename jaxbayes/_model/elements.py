@@ -8,6 +8,7 @@ its own points.
 import numpy as np
 
 from jaxbayes._backend.opaque_calls import TILE, remembering
+from jaxbayes._core import progress
 from jaxbayes._core.density import Function, member_of
 from jaxbayes._ir import shapes
 from jaxbayes._ir.evaluate import Evaluator, Inputs
@@ -94,5 +95,6 @@ class Elements:
             out[..., piece] = self._evaluate(given, points[..., piece])[0]
 
         starts = range(0, points.shape[2], step)
+        progress.report()
         list(in_threads(fill, starts) if self._in_threads else map(fill, starts))
         return out

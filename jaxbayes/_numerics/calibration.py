@@ -40,7 +40,7 @@ class Subsampler:
         )
         remoteness = sum(np.square(np.square(row)) for row in z[1:]) + 1e-9
         parts = self._weights, self._weights * remoteness, self._weights**TEMPERING
-        self._chances = sum(s * x / x.sum(axis=1, keepdims=True) for s, x in zip(SHARES, parts))
+        self._chances = np.tensordot(SHARES, [x / x.sum(axis=1, keepdims=True) for x in parts], 1)
         self._cumulative = self._chances.cumsum(axis=1)
 
     def __call__(self, count: int, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,8 +17,8 @@ from jaxbayes._solution.quantity import Quantity
 from jaxbayes._solution.spikes import Spikes, Subspace
 from jaxbayes._univariate.base import CDF
 
-ROUGH_DRAWS = 2**16
-"""The points behind a rough quantile."""
+ROUGH_DRAWS, ROUGH_ERROR = 2**16, 1e-3
+"""The points behind a rough quantile, and about its `CDF.error`."""
 
 
 class Integral(NamedTuple):
@@ -188,6 +188,11 @@ class Rule(ABC):
     def quantiles(self, family: Family, count: int, q: np.ndarray) -> np.ndarray:
         """Quantiles (count, len(q)) of many scalars, with NaN for those that would miss the aim."""
         return np.full((count, len(q)), np.nan)
+
+    @property
+    def quantile_error(self) -> float:
+        """The largest `CDF.error` at which `quantiles` gives any."""
+        return self.goal
 
     def draw_for_means(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Points (d, n) that need only be nearly independent, if those are far cheaper."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes._core.density import Density, Family, Function, inside_only, member_of, nothing
+from jaxbayes._core.density import Density, Family, Function, inside_only, nothing
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._core.limits import check_draws
 from jaxbayes._numerics.arrays import blocks
@@ -491,19 +491,18 @@ class Solution:
         )
         return result
 
+    @property
+    def quantile_error(self) -> float:
+        """A bound on the `CDF.error` of `quantiles`."""
+        return max(self.rule.quantile_error, self.error)
+
     @ignore_fp_errors
-    def quantiles(
-        self, family: Family, count: int, q: np.ndarray, *, rough: bool = True
-    ) -> np.ndarray:
+    def quantiles(self, family: Family, count: int, q: np.ndarray) -> np.ndarray:
         """Quantiles (count, len(q)) of many scalar functions at once, as for a band.
 
-        Where the posterior is not smooth, they may be good only to a thousandth of an sd.
-        Without ``rough``, such rows are NaN instead.
+        Rows that cannot be found together are NaN, as where the posterior is not smooth.
         """
-        result = self.rule.quantiles(family, count, q)
-        for member in np.flatnonzero(np.isnan(result).any(axis=1) & rough).tolist():
-            result[member] = self.rule.rough_quantiles(member_of(family, member), q)
-        return result
+        return self.rule.quantiles(family, count, q)
 
     @ignore_fp_errors
     def parameter_quantiles(self, q: np.ndarray) -> np.ndarray:

@@ -18,6 +18,8 @@ class Options(NamedTuple):
     grid: Mapping[str, Any] | None = None
     seed: int | None = None
     """That of the chains, if sampling was asked for."""
+    quiet: bool = False
+    """Whether later questions show no progress bar. It is not part of the stored recipe."""
 
 
 def solve_as_asked(

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxbayes._core import progress
 from jaxbayes._mcmc import bridge
 from jaxbayes._mcmc.convergence import Sample, most_steps, sound_sample
 from jaxbayes._mcmc.kernels import BLOCK
@@ -51,6 +52,7 @@ def _rule(sampler: Sampler, sample: Sample) -> DrawsRule:
     else:
         log_evidence, reason = math.nan, NO_EVIDENCE
     draws = Draws(sample.points, errors, sample.diagnostics, reason)
+    progress.report(error)
     integral = Integral(log_evidence, mean, sd, error)
     return DrawsRule(sampler.target, integral, error, draws, _description(sampler, sample))
 

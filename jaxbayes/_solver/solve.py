@@ -63,8 +63,11 @@ def solve_each(
 def is_slow_with_table(solution: Solution, rows: int) -> bool:
     """Each mean under a hierarchy takes inner integrals, and each of three axes a long sum."""
     d = len(solution.rule.density.axes)
-    suits = rows >= MANY_ROWS and d <= MOST_PARAMETERS and solution.refinable
-    return suits and (d >= FEW or bool(solution.factorisation))
+    if d > MOST_PARAMETERS or not solution.refinable:
+        return False
+    if solution.factorisation and solution.factorisation.has_independent_effects:
+        return rows > 1 and d > FEW
+    return rows >= MANY_ROWS and d >= FEW
 
 
 @ignore_fp_errors

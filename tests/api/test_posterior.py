@@ -177,6 +177,24 @@ def test_a_bar_shows_only_when_asked_outside_a_terminal(progress, capsys):
     assert ("evaluations" in capsys.readouterr().err) == bool(progress)
 
 
+@pytest.mark.parametrize("wanted", [None, False])
+def test_a_slow_question_shows_its_error_unless_the_fit_was_quiet(wanted, monkeypatch):
+    shown = []
+
+    class Bar:
+        def __init__(self, desc, **options):
+            self.set_postfix_str = lambda note, refresh: shown.append((desc, note))
+            self.update = self.close = lambda *_: None
+
+    monkeypatch.setattr("tqdm.tqdm", Bar)
+    monkeypatch.setattr("jaxbayes._core.progress.QUIET_SECONDS", 0)
+    post = jb.fit(coin, {"flips": 5, "heads": 4}, progress=wanted)
+    assert post.derive(lambda p: p**2).mean() == pytest.approx(30 / 56)
+    with_errors = {label for label, note in shown if note.startswith("error ")}
+    assert with_errors == (set() if wanted is False else {"Fitting", "Working"})
+    assert bool(shown) == (wanted is None)
+
+
 def test_fitting_and_printing_import_nothing_slow():
     script = (
         "import sys, numpyro, numpyro.distributions as dist; before = set(sys.modules);"

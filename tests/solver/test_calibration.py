@@ -348,7 +348,9 @@ def test_quantiles_are_given_and_printed_where_the_moments_are_refused(monkeypat
         steep.std()
     assert "sd unknown, 95% from" in repr(steep)
     with pytest.warns(UserWarning, match="has nan"):
-        assert np.isnan(summary.rows([steep], np.array([0.5]))).tolist() == [[True, True, False]]
+        assert np.isnan(summary.rows([steep], np.array([0.5])).value).tolist() == [
+            [True, True, False]
+        ]
 
 
 def test_an_event_of_too_many_groups_is_refused_if_it_has_no_digits():

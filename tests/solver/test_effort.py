@@ -61,7 +61,7 @@ def test_a_table_of_chained_outcomes_is_simulated_unless_a_moment_diverges(heavy
 
     x = np.linspace(0, 2, 8)
     predictor = jb.prior(model, {"x": x[:1], "m": x[:1], "y": x[:1]}).predict({"x": x}).predictor
-    rows, sd = predictor.rows("y", np.arange(8), Q), np.sqrt(4 + x[:, None] ** 2)
+    rows, sd = predictor.rows("y", np.arange(8), Q).value, np.sqrt(4 + x[:, None] ** 2)
     exact = np.full(5, np.nan) if heavy else np.r_[0, 1, stats.norm.ppf(Q)]
     np.testing.assert_allclose(rows / sd, np.tile(exact, (8, 1)), rtol=0, atol=1e-2)
 

@@ -45,7 +45,7 @@ def record_of(fitted: FittedModel) -> Record:
         "levels": {path: tuple(levels) for path, levels in source.levels},
         "indexed": tuple(source.indexed),
         "labels": dict(source.labels),
-        **fitted.options._asdict(),
+        **{name: getattr(fitted.options, name) for name in ("tol", "grid", "seed")},
         "fixed": target.fixed,
         "answers": np.array([solution.log_evidence, *solution.mean]),
         "units": np.array([1.0, *solution.sd]),

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxbayes._core import progress
 from jaxbayes._core.density import LOG_ZERO, Density
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._latent.density import MarginalDensity
@@ -102,6 +103,7 @@ def integrate(
         tick(sums.count)
         keeps = sums.count * kept < wanted
         sums.extend(2 * sums.sizes, kept * keeps)
+        progress.report(sums.error)
         if keeps:
             with_draws, batches = sums.sizes, len(sums.batches)
 

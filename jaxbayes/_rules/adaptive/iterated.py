@@ -19,6 +19,7 @@ from itertools import islice
 
 import numpy as np
 
+from jaxbayes._core import progress
 from jaxbayes._core.density import LOG_ZERO, Axis, Density, Function, nothing
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import EPS
@@ -192,6 +193,7 @@ class _Integration:
                 mean, scale = integrand.restored(moments)
                 best = replace(grid, mean=mean, scale=scale, error=error + noise)
 
+            progress.report(best.error)
             usable = best.error < settings.USABLE
             if error < max(settings.STOP_AT * aim - noise, noise) or (refiner.cut_short and usable):
                 break

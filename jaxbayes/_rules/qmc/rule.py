@@ -209,15 +209,19 @@ class ImportanceRule(Rule):
         aim, first = self.goal, self._at_most(settings.FIRST_FOR_QUESTION)
         sums = ImportanceSums(self.sample, integrand, first)
         self.tails.mark_divergent(sums)
-        if (uncovered := self._is_uncovered(sums)) or sums.error > aim:
-            sums.extend(self.sizes)
-            uncovered = uncovered and self._is_uncovered(sums)
+        enough = self._enough(settings.ENOUGH)
+        quick = int(settings.QUICK_BUDGET / settings.COLUMN_COST / max(len(sums.mean), 1))
+        uncovered = self._is_uncovered(sums)
+        for sizes, wanted in (self._at_most(quick), aim), (self.sizes, enough):
+            if uncovered or sums.error > wanted:
+                sums.extend(np.maximum(sizes, sums.sizes))
+                uncovered = uncovered and self._is_uncovered(sums)
         proposal = self._with_remote_modes(sums)
         uncovered |= proposal is not self.sample.proposal
-        needed = forecast(sums.count, sums.error, enough := self._enough(settings.ENOUGH))
+        needed = forecast(sums.count, sums.error, enough)
         if not uncovered and needed < settings.OPTIMISM * self._affordable:
             sums.refine(enough, self._affordable)
-            sums.refine(aim, self._quickly_affordable)
+            sums.refine(aim, min(quick, self._quickly_affordable))
         elif uncovered or sums.error > settings.NEAR_ENOUGH * aim:
             budget = self._budget
             adapted = adapt(self.density, proposal, integrand, enough, budget, sums.divergent)[0]
@@ -331,6 +335,10 @@ class ImportanceRule(Rule):
         error = max(CONFIDENCE * sd / np.sqrt(SCRAMBLES), self.integral.error)
         return Discrete(values.ravel(), weights.ravel(), error)
 
+    @property
+    def quantile_error(self) -> float:
+        return self._enough(settings.ENOUGH)
+
     @single_blas_thread()
     def quantiles(self, family: Family, count: int, q: np.ndarray) -> np.ndarray:
         points, weights = self._values(lambda at: at, self._at_most(MOST_SORTED))
@@ -340,7 +348,7 @@ class ImportanceRule(Rule):
             block = family(np.repeat(points, len(members), axis=1), members) if len(members) else ()
             for row, values in zip(members, block):
                 result[row], error = quantiles(values.reshape(weights.shape), weights, q)
-                if error > self._enough(settings.ENOUGH):
+                if error > self.quantile_error:
                     result[row] = np.nan
         return result
 

@@ -80,6 +80,8 @@ QUICK_BUDGET, ENOUGH, ENOUGH_FOR_CDF = 5e8, 3e-3, 7e-3
 """Unless a tolerance was asked for, a question spends no more than QUICK_BUDGET on an error that is
 already within ENOUGH, or for a distribution function ENOUGH_FOR_CDF. In a heavy tail, the error of
 a quantile is several times that of its logarithm, and falls no faster than Monte Carlo's."""
+COLUMN_COST = 60.0
+"""Nanoseconds for each quantity of a question at a node, which count where they are dozens."""
 NEAR_FOR_CDF = 1.7
 """Nor is the sample doubled for a distribution function within this factor of the aim. Its error
 is that of the plain counts, which the spline through them lowers by about as much."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbayes._core import progress
 from jaxbayes._core.density import Function
 from jaxbayes._numerics.arrays import leading
 from jaxbayes._numerics.qmc import CONFIDENCE, SCRAMBLES
@@ -112,6 +113,7 @@ class ImportanceSums:
         self._variances = np.concatenate(answers, axis=2).var(axis=1, ddof=1) / SCRAMBLES
         self.errors = CONFIDENCE * np.sqrt(self._variances.sum(axis=0))
         self.error = float(self.errors.max() + representation_error(standard.centre, self.scale))
+        progress.report(self.error)
 
     def refine(self, aim: float, most: float) -> None:
         """Double the components that pay best, until the aim is met, within ``most`` nodes."""

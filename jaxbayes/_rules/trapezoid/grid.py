@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbayes._core import progress
 from jaxbayes._core.density import LOG_ZERO, Density
 from jaxbayes._numerics.trapezoid import affine, stretch, stretch_slope
 from jaxbayes._rules.moments import standard_moments
@@ -308,6 +309,8 @@ def refine(
                 grid = grid._replace(logs=_log_terms(density, grid, points, prune))
             sums = grid_sums(grid, values(points, chunk), second)
             met = sums.error <= goal[chunk]
+            if len(start.which) == 1:  # a large batch is of inner integrals
+                progress.report(sums.error[0])
             if met.any():
                 index = slice(None) if met.all() else met
                 yield Converged(chunk[index], grid.take(index), sums.take(index))

@@ -177,7 +177,8 @@ def quantiles(
         return result
     for among, grid, _ in _rotated(density, base.take(flat), lambda x, i: family(x, flat[i]), aim):
         rows = flat[among]
-        marginals = _first_marginals(grid, family, rows, CELLS_FOR_QUANTILES)
+        needed = int(np.ceil(CELLS_AMONG_MANY * grid.shape.step * (CELL_ERROR / aim) ** 0.25))
+        marginals = _first_marginals(grid, family, rows, max(CELLS_FOR_QUANTILES, needed))
         steps = np.diff(marginals.values, axis=1)
         rising, falling = steps.min(axis=1) >= 0, steps.max(axis=1) <= 0
         usable = marginals.valid & (marginals.error < aim) & (rising | falling)
