@@ -24,6 +24,9 @@ from jaxbayes.errors import JaxBayesError
 
 WORST_K = 0.7
 """Past this, the draws that a mean needs grow impractically fast."""
+DOUBTFUL_K = 0.5
+"""Past this the weights have no variance, and a true k near 1 may be estimated so low. Such rows
+take any refits that are left."""
 LEVEL = 2.0
 """Weights that are all within this factor of their mean have no tail to smooth."""
 MOST_REFITS, MOST_WORK, ROWS_FOR_A_STEP = 8, 2e9, 1000
@@ -57,13 +60,17 @@ def smoothed(fitted: FittedModel, uncovered: np.ndarray) -> Smoothed:
     failed = ~(pareto_k <= WORST_K)
     unreliable = failed.copy()
     affordable = MOST_WORK / fitted.solution.evaluations / (rows.size + ROWS_FOR_A_STEP)
-    for row in np.flatnonzero(failed & (failed.sum() <= min(MOST_REFITS, affordable))).tolist():
+    most, refitted = int(min(MOST_REFITS, affordable)), []
+    worst = np.argsort(-np.nan_to_num(pareto_k, nan=np.inf))[: most if failed.sum() <= most else 0]
+    for row in np.sort(worst[~(pareto_k[worst] <= DOUBTFUL_K)]).tolist():
         with contextlib.suppress(JaxBayesError):  # the row is then named
             value, error = _log_mean(rows.elements.one(row)(points_without(fitted, row))[None])
             if error[0] < 1:
                 pointwise[row], errors[row], unreliable[row] = value[0], error[0], False
-    refitted = np.flatnonzero(failed & ~unreliable)
-    return Smoothed(pointwise, errors, pareto_k, refitted, np.flatnonzero(unreliable))
+                refitted.append(row)
+    return Smoothed(
+        pointwise, errors, pareto_k, np.array(refitted, int), np.flatnonzero(unreliable)
+    )
 
 
 def points_without(fitted: FittedModel, row: int) -> np.ndarray:

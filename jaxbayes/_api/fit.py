@@ -49,7 +49,8 @@ def fit(
         ``{name: (low, high, cells)}`` for every parameter: the midpoint rule on exactly that box,
         in the model's own units. It excludes ``tol``.
     progress : bool, optional
-        Whether to show a bar. By default one appears after a second, in a terminal or a notebook.
+        Whether to show a bar. By default one appears after a second, in a terminal or a notebook,
+        as it does for a later question unless this is False.
     devices : sequence of jax.Device, optional
         The devices to spread the grid over. By default, JAX's default device. If they belong to
         several processes, each of those must make the same call.

@@ -305,7 +305,9 @@ class Predictor:
             with suppress(AccuracyError):  # the fit's own rule may do better
                 quicker = PredictiveMixtures(quick, site.aspects, site.discrete)
                 return self._mixture_rows(name, quicker, members, q)
-        return self._mixture_rows(name, site, members, q)
+        with suppress(*[AccuracyError] if self.fitted.tol else []):  # and each element alone
+            return self._mixture_rows(name, site, members, q)
+        return summary.blank(len(members), q)
 
     def _worth_simulating(self, name: str, members: np.ndarray, q: np.ndarray) -> bool:
         """Whether each element would take a joint fit of many axes, and draws are far cheaper."""

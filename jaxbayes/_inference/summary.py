@@ -58,7 +58,7 @@ def frame(table: Estimate, index: Any, q: np.ndarray, tol: float | None = None) 
     if tol and not error <= tol:
         raise AccuracyError(
             f"The table reached an error of {error:.1e}, short of tol={tol:g}. Ask for a larger "
-            "tol or, if the fit was given a grid, leave that out."
+            "one, or give each fit this tol and no grid."
         )
     columns = ["mean", "sd", *labels(q)][-table.value.shape[1] :]
     result = pd.DataFrame(table.value, index=index, columns=columns)

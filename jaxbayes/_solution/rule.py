@@ -177,9 +177,14 @@ class Rule(ABC):
         """Nodes (d, n), with fresh draws of whatever was integrated out before they were placed."""
         return points
 
-    def has_remote_modes(self, function: Function) -> bool:
-        """Whether an integrand is known to have modes that matter far beyond the nodes."""
-        return self.remote_spikes(function) is not None
+    def with_remote_modes(self, function: Function) -> list[int]:
+        """Those of k integrands that are known to have modes that matter far beyond the nodes."""
+        spikes = self.remote_spikes(function)
+        return np.flatnonzero(spikes.mass).tolist() if spikes else []
+
+    def finer(self) -> "Rule | None":
+        """A slower rule for the means that this one gives an infinite error."""
+        return None
 
     def probability(self, event: Quantity) -> Estimate | None:
         """The mass where a quantity is positive, if the nodes of the fit are good enough for it."""

@@ -46,7 +46,7 @@ MOST_LISTED = 2**20
 VALUES_AT_ONCE, LEAST_COLUMNS = 2**18, 16
 """Nodes times quantities in one integral, which leaves the rule room to refine in little memory."""
 SAMPLED_COLUMNS = 64
-"""A sample is summed in batches, so it takes more, which may share work such as solving an ODE."""
+"""A sample is summed in batches, so it takes these, which may share work such as solving an ODE."""
 MOST_UNRESOLVED = 0.1
 """A mean with this share in spikes that its rule cannot resolve is not worth attempting."""
 CONSTANT = 1e-9
@@ -303,9 +303,9 @@ class Solution:
         """
         floors = np.broadcast_to(floor, count)
         value, error = np.empty((2, *([each] if each else []), count))
-        most = max(LEAST_COLUMNS, VALUES_AT_ONCE // len(self.nodes.log_weights))
-        if self.has_replicates:
-            most = max(most, SAMPLED_COLUMNS)
+        most = SAMPLED_COLUMNS
+        if not self.has_replicates:
+            most = max(LEAST_COLUMNS, VALUES_AT_ONCE // len(self.nodes.log_weights))
 
         def floored(block: np.ndarray, points: np.ndarray) -> np.ndarray:
             values = columns(points.reshape(len(points), 1, -1), block) + floors[block, None]
@@ -314,7 +314,16 @@ class Solution:
         for block in blocks(count, most, each):
             flat = self.expect(partial(floored, block), arbitrary=arbitrary, growing=growing)
             value[..., block], error[..., block] = np.reshape(flat, (2, *value.shape[:-1], -1))
-        return Estimate(value - floors, error)
+        value -= floors
+        left = np.flatnonzero(np.isinf(np.atleast_2d(error)).any(axis=0))
+        if len(left) and (finer := self.rule.finer()):
+            value[..., left], error[..., left] = replace(self, rule=finer).means(
+                lambda points, i: columns(points, left[i]),
+                *(len(left), floors[left], each),
+                arbitrary=arbitrary,
+                growing=growing,
+            )
+        return Estimate(value, error)
 
     @ignore_fp_errors
     def masses_against(

@@ -101,7 +101,7 @@ def test_leave_one_out_refits_a_row_that_decides_a_parameter():
     loo = jb.fit(regression, {"x": x, "y": y}, method="nuts").loo()
     precision = np.linalg.inv(9 * x @ x.T + np.eye(150))
     true = stats.norm(0, np.diag(precision) ** -0.5).logpdf(precision @ y / np.diag(precision))
-    assert 0 in loo.refitted and loo.pareto_k[0] > 0.7 and not len(loo.unreliable)
+    assert 0 in loo.refitted and loo.pareto_k[0] > 0.5 and not len(loo.unreliable)
     assert (abs(loo.pointwise - true) < loo.error).all() and abs(loo.elpd - true.sum()) < 0.7
 
 

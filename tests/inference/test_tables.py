@@ -12,7 +12,7 @@ from scipy import stats
 import jaxbayes as jb
 
 Q = np.array([0.025, 0.5, 0.975])
-NEAR = 8
+NEAR = 6
 """The first new inputs, which lie within the data."""
 RULES = {"trapezoid": (2, False), "exactly": (5, False), "quasi-Monte Carlo": (4, True)}
 
@@ -90,10 +90,14 @@ def test_every_kind_of_table_takes_a_tolerance():
     ):
         np.testing.assert_allclose(table.to_numpy()[0, -3:], wanted, rtol=0, atol=2e-10)
         assert table.attrs["error"] <= 1e-10
-    table = jb.average({"a": post, "b": post}).predict({"flips": 1}).summary(tol=1e-6)
+    table = (
+        jb.average(dict.fromkeys("ab", jb.fit(coin, data))).predict({"flips": 1}).summary(tol=1e-6)
+    )
     assert table.loc["heads", "mean"] == pytest.approx(3 / 11, abs=1e-6)
+    with pytest.warns(jb.GridWarning):
+        coarse = jb.fit(coin, data, grid={"p": (0, 1, 12)})
     with pytest.raises(jb.AccuracyError, match="short of tol=1e-10"):
-        jb.fit(coin, data, grid={"p": (0, 1, 12)}).summary(tol=1e-10)
+        coarse.summary(tol=1e-10)
     with pytest.raises(jb.JaxBayesError, match="tol must be a number between 0 and 1"):
         post.summary(tol=2)
 

@@ -289,7 +289,7 @@ def test_an_integer_on_the_grid_has_functions_with_exact_tables():
 def test_quick_quantiles_of_a_curve_on_a_coarse_grid_and_a_large_one(cells):
     solution = fit_line((-8, 8, cells), (-8, 8, cells))[0].fitted_model.solution
     q, sd = np.array([0.05, 0.5, 0.95]), np.sqrt(COVARIANCE.sum())
-    (quantiles,) = solution.quantiles(lambda points, _: points.sum(axis=0), 1, q)
+    quantiles = solution.rule.rough_quantiles(lambda points: points.sum(axis=0), q)
 
     assert quantiles == pytest.approx(stats.norm(MEAN.sum(), sd).ppf(q), abs=0.01 * sd)
     assert solution.bulk.mean(axis=1) == pytest.approx(MEAN, abs=0.3 * SD.min())

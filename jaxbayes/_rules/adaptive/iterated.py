@@ -151,11 +151,8 @@ class _Integration:
         self.budget = budget_factor * max(affordable, settings.LEAST_GRIDS * first_size(self.axes))
         """In evaluations, for each attempt."""
         self.quick = settings.QUICK_BUDGET / (density.cost + settings.BOOKKEEPING)
-        self.enough = (
-            min(settings.NEAR * aim, settings.ENOUGH)
-            if len(self.axes) > 2 and budget_factor == 1
-            else 0.0
-        )
+        nested = sum(axis.kind != "integer" for axis in self.axes) > 2 and budget_factor == 1
+        self.enough = min(settings.NEAR * aim, settings.ENOUGH) if nested else 0.0
         # Memory limits the extension to the nodes that a density of no cost would have had.
         most = budget_factor * settings.BUDGET / settings.BOOKKEEPING
         self.extended_budget = max(self.budget, min(settings.BUDGET_EXTENSION * self.budget, most))

@@ -15,8 +15,8 @@ LEAST_GRIDS = 8
 USABLE, BUDGET_EXTENSION = 3e-3, 4.0
 """While the error is above `USABLE`, and so near to a refusal, the budget is extended so much."""
 QUICK_BUDGET, NEAR, ENOUGH = 2.5e8, 20.0, 1e-4
-"""From three axes on, a pass may cost five times all before it. So unless a tolerance was asked
-for, none starts after this much work if the error is within that factor of the aim, and ENOUGH."""
+"""From three continuous axes on, a pass may cost five times all before it. So unless a tolerance
+was asked for, none starts after this much work if the error is within NEAR aims, and ENOUGH."""
 
 # The passes. Each refines all the panels whose weighted error is above a threshold, and lowers it.
 

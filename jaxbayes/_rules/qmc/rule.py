@@ -216,7 +216,7 @@ class ImportanceRule(Rule):
             if uncovered or sums.error > wanted:
                 sums.extend(np.maximum(sizes, sums.sizes))
                 uncovered = uncovered and self._is_uncovered(sums)
-        proposal = self._with_remote_modes(sums)
+        proposal = self._covering_remote_modes(sums)
         uncovered |= proposal is not self.sample.proposal
         needed = forecast(sums.count, sums.error, enough)
         if not uncovered and needed < settings.OPTIMISM * self._affordable:
@@ -243,10 +243,10 @@ class ImportanceRule(Rule):
         sizes = np.abs(function(self.tails.draws)).mean(axis=1)
         return self._integrand_modes.remote(function, sizes, self.goal)
 
-    def has_remote_modes(self, function: Function) -> bool:
-        return bool(self._remote_modes(function))
+    def with_remote_modes(self, function: Function) -> list[int]:
+        return list(self._remote_modes(function))
 
-    def _with_remote_modes(self, sums: ImportanceSums) -> Proposal:
+    def _covering_remote_modes(self, sums: ImportanceSums) -> Proposal:
         """The fit's proposal, with a component on each mode of the integrand that it lacks.
 
         The slope of such a mode may have passed for a tail that diverges, so that is judged again.

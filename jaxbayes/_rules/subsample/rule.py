@@ -1,6 +1,6 @@
 """A `Rule` for tables of many smooth integrands, on a few thousand of a solution's nodes.
 
-The spread of independent subsamples is the error. Whatever they leave in doubt goes to a finer
+The spread of independent subsamples is the error. Whatever they leave in doubt is for a finer
 rule, which is made only then.
 """
 
@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxbayes._core.density import Function, rows_of
+from jaxbayes._core.density import Function
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.blas import single_blas_thread
@@ -38,7 +38,7 @@ STEP = 512
 @dataclass(frozen=True, eq=False)
 class SubsampleRule(Rule):
     base: Solution
-    finer: Callable[[], Rule]
+    make_finer: Callable[[], Rule]
 
     @property
     def method(self) -> str:
@@ -47,6 +47,9 @@ class SubsampleRule(Rule):
     @property
     def factorisation(self) -> Factorisation | None:
         return self.base.factorisation
+
+    def finer(self) -> Rule:
+        return self.make_finer()
 
     def nodes(self) -> WeightedSample:
         return self.base.nodes
@@ -99,21 +102,20 @@ class SubsampleRule(Rule):
             yield self._source, LAST_ACCEPTED
 
     def expect(self, function: Function) -> Estimate:
-        if self.base.rule.has_remote_modes(function):
-            return self.finer().expect(function)
-        mean, error = np.full((2, len(function(self.base.bulk[:, :1]))), np.nan)
-        left = np.arange(len(mean))
+        """A mean that they leave in doubt has an infinite error."""
+        count = len(function(self.base.bulk[:, :1]))
+        mean, error = np.zeros(count), np.full(count, np.inf)
+        left = np.setdiff1d(np.arange(count), self.base.rule.with_remote_modes(function))
         for (points, weights, _), allowed in self._for_means():
             sums = sizes = np.zeros(1)
             for part in blocks(weights.shape[1], STEP):
                 terms = function(points[..., part])[left] * weights[:, part]
                 sums, sizes = sums + terms.sum(axis=2), sizes + np.abs(terms).sum(axis=(1, 2))
-            mean[left] = sums.sum(axis=1)
-            spread = (sums / weights.sum(axis=1)).std(axis=1, ddof=1)
-            error[left] = CONFIDENCE * spread / np.sqrt(SCRAMBLES)
-            if not len(left := left[~(error[left] <= allowed * self.goal * sizes)]):
-                return Estimate(mean, error)
-        mean[left], error[left] = self.finer().expect(rows_of(function, left))
+            spread = (sums / weights.sum(axis=1)).std(axis=1, ddof=1) / np.sqrt(SCRAMBLES)
+            met = CONFIDENCE * spread <= allowed * self.goal * sizes
+            mean[left[met]], error[left[met]] = sums[met].sum(axis=1), CONFIDENCE * spread[met]
+            if not len(left := left[~met]):
+                break
         return Estimate(mean, error)
 
     def restrict(self, event: Function, function: Function) -> Estimate:
