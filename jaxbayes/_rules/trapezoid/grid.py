@@ -315,6 +315,8 @@ def refine(
                 index = slice(None) if met.all() else met
                 yield Converged(chunk[index], grid.take(index), sums.take(index))
             again = ~met & np.isfinite(sums.error)
+            if attempt and len(shape.counts) > 2:
+                again &= sums.aliasing < settings.ONE_NODE
             if again.any() and attempt + 1 < settings.ATTEMPTS:
                 fields = chunk, sums.error, sums.aliasing, *sums.profiles
                 missed.append([field[again] for field in fields])

@@ -16,6 +16,9 @@ FURTHEST = 30.0
 tests."""
 ATTEMPTS = 6
 """The grids tried on one problem. Geometric convergence needs two or three."""
+ONE_NODE = 0.9
+"""With this much aliasing, one node holds a sum. In three axes, no grid is tried after a second
+such, as the step would have to shrink tenfold."""
 
 # The error estimate.
 
