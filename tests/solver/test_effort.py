@@ -149,3 +149,16 @@ def test_moments_that_cannot_be_computed_do_not_block_a_fit():
     assert table["50%"].to_numpy() == pytest.approx(np.exp(logs.summary()["50%"]), rel=1e-2)
     assert table.loc["n", "mean"] == pytest.approx(logs.expect(lambda n: jnp.exp(n)), rel=2e-3)
     assert post.log_evidence == pytest.approx(logs.log_evidence, abs=post.error + logs.error)
+
+
+@pytest.mark.slow
+def test_a_proposal_that_already_fits_is_not_split():
+    def model(x, y):
+        b = numpyro.sample("b", dist.Normal(0, 2).expand([12]))
+        numpyro.sample("y", dist.Bernoulli(logits=x @ b), obs=y)
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 12))
+    post = jb.fit(model, {"x": x, "y": rng.logistic(x @ np.linspace(-1, 1, 12)) > 0})
+    assert len(post.fitted_model.solution.rule.sample.proposal.fitted) == 1
+    assert post.error <= 1e-3

@@ -170,6 +170,7 @@ class _Learner:
         before, self.variance = self.variance, 1 / efficiency - 1
         stalled = self.variance > settings.STALLED * before
         stalled &= size > settings.FIRST_NODES or not early
+        stalled &= efficiency < settings.EVEN or needed > settings.MANY_NODES
         splits = 0
         if stalled and needed * sums.nodes.cost > settings.WORTH_SPLITTING:
             most = settings.MOST_DOUBLED

@@ -42,6 +42,9 @@ UNEVEN, NODES_PER_WALKER, MOST_WALKERS = 0.6, 8, 4096
 STALLED, WORTH_SPLITTING = 0.5, 1e9
 """More components make every node costlier. So they are split only where a refit has left this
 share of the weights' variance, and the work that is expected is above the second."""
+EVEN, MANY_NODES = 0.92, 2e6
+"""From this efficiency on, the defensive components are half of that variance, and a split gains
+only where so many nodes are needed."""
 MOST_DOUBLED = 16
 """Components double up to this number, and then grow by two a round up to twice as many."""
 JOINED_SHARE, COMPARABLE = 0.3, 1.0
