@@ -1,8 +1,9 @@
 """A target with its solution and the options of its fit, which every later answer follows."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from jaxbayes._numerics.samples import logsumexp
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solver.problems import Tick
 from jaxbayes._solver.requested import Options, solve_as_asked, solve_each_as_asked
-from jaxbayes._solver.solve import for_tables, is_slow_with_table, subsampled
+from jaxbayes._solver.solve import for_tables, is_slow_with_table, subsampled, suits_subsamples
 from jaxbayes._univariate.base import Distribution
 from jaxbayes.errors import AccuracyError, JaxBayesError
 
@@ -78,21 +79,20 @@ class FittedModel:
 
     def for_table(self, rows: int) -> "FittedModel":
         """The same posterior, on the nodes that give three digits of so many quantities soonest."""
-        return self._scattered if not self.tol and is_slow_with_table(self.solution, rows) else self
+        if self.tol or not is_slow_with_table(self.solution, rows):
+            return self
+        solution = self._scatter()
+        return self if solution is self.solution else replace(self, solution=solution)
 
     def for_mixtures(self, rows: int) -> "FittedModel":
         """Like `for_table`, for outcomes whose noise makes them smooth in the parameters."""
-        slow = not self.tol and is_slow_with_table(self.solution, rows)
-        return (
-            self._subsampled
-            if slow and np.isfinite(self.solution.sd).all()
-            else self.for_table(rows)
-        )
+        if self.tol or not suits_subsamples(self.solution, rows):
+            return self.for_table(rows)
+        return self._subsampled
 
     @cached_property
     def _subsampled(self) -> "FittedModel":
-        finer = lambda: self._scattered.solution.rule  # noqa: E731
-        return replace(self, solution=subsampled(self.solution, finer))
+        return replace(self, solution=subsampled(self.solution, self._scatter))
 
     @cached_property
     def marginals(self) -> dict[str, Marginal]:
@@ -100,9 +100,9 @@ class FittedModel:
         return {}
 
     @cached_property
-    def _scattered(self) -> "FittedModel":
-        solution = for_tables(self.solution)
-        return self if solution is self.solution else replace(self, solution=solution)
+    def _scatter(self) -> Callable[[], Solution]:
+        """It does not hold this object, which would then wait for the collector of cycles."""
+        return cache(partial(for_tables, self.solution))
 
     def accept(self, error: float, what: str) -> None:
         """Refuse an answer whose error is above the limit at which a fit is refused."""

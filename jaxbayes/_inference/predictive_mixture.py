@@ -215,7 +215,9 @@ class PredictiveMixtures:
             standardised, len(member), 1.0, growing=True
         )
         first, second = means.T
-        sd = np.where(np.isinf(second), np.inf, np.sqrt(np.maximum(second - first**2, 0)))
+        sd = np.where(
+            np.isinf(means).any(axis=1), np.inf, np.sqrt(np.maximum(second - first**2, 0))
+        )
         sd += np.abs(missing[:, 1])
         scale = np.where(np.isfinite(sd) & (sd > CONSTANT), sd, 1 + np.abs(first))
         error = np.nan_to_num(errors / np.column_stack([scale, 2 * scale**2]), posinf=0).max(axis=1)

@@ -20,19 +20,20 @@ LENGTH = 8192
 
 
 def joint_replicates(joint: JointPosterior) -> Replicates:
-    uniforms = np.split(qmc.first_sobol(1 + len(joint.variables), LENGTH), 2, axis=1)
+    choice = bool(joint.marginal.axes)  # without one, twelve effects take every coordinate there is
+    uniforms = np.split(qmc.first_sobol(choice + len(joint.variables), LENGTH), 2, axis=1)
     halves = (_at(joint, nodes, u) for nodes, u in zip((joint.nodes, joint.coarse), uniforms))
     points, weights = (np.concatenate(parts, axis=-2) for parts in zip(*halves))
     return Replicates(points, weights / weights.sum(), True)
 
 
 def _at(joint: JointPosterior, nodes: OuterNodes, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The points and weights of uniforms (1 + variables, scrambles, n)."""
+    """From uniforms (k, scrambles, n): the first chooses a node, and the last draw there."""
     cumulative = np.cumsum(nodes.weights**TEMPERING)
     chosen = cumulative.searchsorted(u[0].ravel() * cumulative[-1])
     order = np.argsort(chosen, kind="stable")
     used, point = np.unique(chosen[order], return_inverse=True)
-    x = u[1:].reshape(len(joint.variables), -1)
+    x = u[-len(joint.variables) :].reshape(len(joint.variables), -1)
     x[:, order] = joint.conditional.sample(
         nodes.points[:, used], point, joint.variables, x[:, order]
     )

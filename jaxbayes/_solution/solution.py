@@ -61,6 +61,8 @@ LEAST_FLOOR = 1e-50
 """A probability over this is still far from the size at which a quantity counts as remote."""
 SOUND_TAIL = 0.05
 """The relative error up to which a tail that was found as an event replaces that of the CDF."""
+AMPLE_NODES, LEAST_SHARE = 2**15, 0.4
+"""A smaller sample is cheap to improve on, so it must be within a share of the allowed error."""
 UNSEEN_NODES = 8.0
 """A small sample may have missed a region that holds the mass of this many of its nodes."""
 
@@ -337,6 +339,7 @@ class Solution:
         result, left = np.full(len(levels), np.nan), np.arange(len(levels))
         for points, weights, complete in self.rule.replicates():
             flat, unseen = points.reshape(len(points), 1, -1), UNSEEN_NODES / weights.size
+            share = min(1.0, max(weights.size / AMPLE_NODES, LEAST_SHARE))
             for block in blocks(len(left), 4 * VALUES_AT_ONCE, weights.size):
                 rows = left[block]
                 values = columns(flat, rows).reshape(len(rows), *weights.shape)
@@ -345,7 +348,7 @@ class Solution:
                 spread = (sums - mean[:, None] * weights.sum(axis=1)).std(axis=1, ddof=1)
                 error = CONFIDENCE * np.sqrt(len(weights)) * spread
                 known = np.abs(mean - levels[rows]) > error + unseen
-                known |= complete & (error <= allowed[rows])
+                known |= complete & (error <= share * allowed[rows])
                 result[rows[known]] = mean[known]
             if not len(left := np.flatnonzero(np.isnan(result))):
                 break

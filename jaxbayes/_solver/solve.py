@@ -61,17 +61,20 @@ def solve_each(
 
 
 def is_slow_with_table(solution: Solution, rows: int) -> bool:
-    """Each mean under a hierarchy takes inner integrals, and each of three axes a long sum."""
+    """From three axes on, each mean takes a long sum."""
     d = len(solution.rule.density.axes)
-    if d > MOST_PARAMETERS or not solution.refinable:
-        return False
-    if solution.factorisation and solution.factorisation.has_independent_effects:
-        return rows > 1 and d > FEW
-    return rows >= MANY_ROWS and d >= FEW
+    return rows >= MANY_ROWS and FEW <= d <= MOST_PARAMETERS and solution.refinable
+
+
+def suits_subsamples(solution: Solution, rows: int) -> bool:
+    """Under group effects each mean takes inner integrals, so two rows are as slow as many."""
+    groups = solution.factorisation and solution.factorisation.has_independent_effects
+    slow = is_slow_with_table(solution, MANY_ROWS if groups and rows > 1 else rows)
+    return slow and bool(np.isfinite(solution.sd).all())
 
 
 @ignore_fp_errors
-def subsampled(solution: Solution, finer: Callable[[], Rule]) -> Solution:
+def subsampled(solution: Solution, finer: Callable[[], Solution]) -> Solution:
     """The same posterior on calibrated subsamples, which leave what they cannot do to ``finer``."""
     from jaxbayes._rules.subsample.rule import SubsampleRule
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbayes._core.density import LOG_ZERO, Density, bounds, project
+from jaxbayes._core.density import LOG_ZERO, Density, Function, bounds, project
 from jaxbayes._core.views import Sections
 from jaxbayes._numerics.linalg import marginal_sd, triangular, whiten
 from jaxbayes._numerics.samples import WeightedSample, centre_and_width, joined, logsumexp
@@ -182,11 +182,22 @@ def _walk(
     return parts
 
 
+def _gaussian_draws(density: Density, modes: Modes) -> np.ndarray:
+    z = np.random.default_rng(0).standard_normal((len(density.axes), GAUSSIAN_DRAWS))
+    return project(density.axes, modes.point[:1].T + modes.cov_sqrt[0] @ z)
+
+
+def not_finite(density: Density, modes: Modes, function: Function) -> np.ndarray:
+    """Those of k functions that are not finite somewhere on the axes where there is any mass."""
+    points = along_axes(density, _gaussian_draws(density, modes)).points
+    if not points.size:
+        return np.zeros(0, int)
+    return np.flatnonzero(~np.isfinite(function(points)).all(axis=1))
+
+
 def check_ridges(density: Density, mode: Modes) -> None:
     """Raise if the mass along a curved ridge through this mode diverges."""
-    z = np.random.default_rng(0).standard_normal((len(density.axes), GAUSSIAN_DRAWS))
-    draws = project(density.axes, mode.point.T + mode.cov_sqrt[0] @ z)
-    points, logs = along_ridges(density, draws, mode.log_mass()[0])
+    points, logs = along_ridges(density, _gaussian_draws(density, mode), mode.log_mass()[0])
     shares = logs - np.logaddexp(0, logsumexp(logs))  # the mode itself has a weight of 1
     divergence.check_proper(density.axes, WeightedSample(points, shares))
 

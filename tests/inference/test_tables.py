@@ -111,3 +111,30 @@ def test_a_scalar_site_that_uses_the_new_inputs_is_not_taken_from_the_fit():
     post = jb.fit(model, {"x": 1.0, "y": 2.0})
     assert post["at_x"].mean() == pytest.approx(1)
     assert post.predict({"x": 3.0}).summary().loc["at_x", "mean"] == pytest.approx(3)
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+def test_a_table_of_twelve_effects_with_no_hyperparameter(coupled):
+    def model(x, y=None):
+        b = numpyro.sample("b", dist.Normal(0, 1).expand([12]))
+        numpyro.sample("y", dist.Normal(x @ b if coupled else x * b, 1), obs=y)
+
+    design = np.tri(12) if coupled else np.eye(12)
+    x, y = design if coupled else np.ones(12), np.linspace(-2, 2, 12)
+    hat = design @ np.linalg.solve(design.T @ design + np.eye(12), design.T)
+    exact = stats.norm((hat @ y)[:, None], np.sqrt(1 + np.diag(hat))[:, None])
+    table = jb.fit(model, {"x": x, "y": y}).predict({"x": x}).summary()
+    np.testing.assert_allclose(table.iloc[:, 2:], exact.ppf(Q), atol=5e-3)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_table_has_no_sd_where_the_noise_lacks_one_with_the_faintest_probability(groups):
+    def model(group, y=None):
+        freedom = numpyro.sample("freedom", dist.Gamma(2, 0.1))
+        scale = numpyro.sample("scale", dist.HalfNormal(2))
+        centre = numpyro.sample("centre", dist.Normal(0, 5).expand([groups]))
+        numpyro.sample("y", dist.StudentT(freedom, centre[group], scale), obs=y)
+
+    group, y = np.arange(200) % groups, stats.norm.ppf((np.arange(200) + 0.5) / 200)
+    prediction = jb.fit(model, {"group": group, "y": y}).predict({"group": group[:8]})
+    assert not np.isfinite(prediction.summary()["sd"]).any()

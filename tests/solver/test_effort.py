@@ -162,3 +162,13 @@ def test_a_proposal_that_already_fits_is_not_split():
     post = jb.fit(model, {"x": x, "y": rng.logistic(x @ np.linspace(-1, 1, 12)) > 0})
     assert len(post.fitted_model.solution.rule.sample.proposal.fitted) == 1
     assert post.error <= 1e-3
+
+
+def test_an_amplitude_takes_no_search_for_rare_events(monkeypatch):
+    def model():
+        numpyro.sample("b", dist.Normal(jnp.array([0.5, 8.0]), 1))
+
+    post = jb.fit(model)
+    monkeypatch.setattr("jaxbayes._solution.solution.Solution.within", None)
+    amplitude = post.derive(lambda b: jnp.hypot(b[0], b[1]))
+    assert amplitude.mean() == pytest.approx(stats.rice(np.hypot(0.5, 8)).mean(), abs=1e-5)

@@ -30,13 +30,18 @@ class Branch(NamedTuple):
     @property
     def tests_equality(self) -> bool:
         """Whether it asks if real numbers are exactly equal, as a guard against 0 / 0 does."""
-        y = self.condition.node
-        return y.op in ("eq", "ne") and not all(map(is_integer, y.args))
+        return _tests_equality(self.condition.node)
 
     def sides(self, x: Expression) -> tuple[Expression, Expression]:
         """The expression as if the condition always held, and as if it never did."""
         always, never = (copy([x.node], {self.place: y})[0] for y in (self.if_true, self.if_false))
         return replace(x, node=always), replace(x, node=never)
+
+
+def _tests_equality(y: Node) -> bool:
+    if y.op in ("and", "or", "not"):
+        return all(map(_tests_equality, y.args))
+    return y.op in ("eq", "ne") and not all(map(is_integer, y.args))
 
 
 def may_branch(x: Expression) -> bool:
@@ -50,11 +55,14 @@ def branches_of(x: Expression, sites: Sites) -> list[Branch]:
     nodes = [y for y in walk([x.node], parameters.__contains__) if y.varies and y not in parameters]
     # A condition that only feeds another scalar condition is part of that one.
     outermost = {x.node, *(arg for y in nodes if y.dtype != BOOL or y.shape for arg in y.args)}
+    # Two quantities that are only put in order, as inside hypot, both count on either side.
+    larger, smaller = ({frozenset(y.args) for y in nodes if y.op == op} for op in ("max", "min"))
+    ordered = {pair for pair in larger & smaller if all(arg.varies for arg in pair)}
     branches = []
     for y in reversed(nodes):
         if not y.shape and y.dtype == BOOL and y in outermost:
             branches.append(Branch(Expression(y, x.inputs), y, TRUE, FALSE))
-        elif not y.shape and y.op in ("max", "min"):
+        elif not y.shape and y.op in ("max", "min") and frozenset(y.args) not in ordered:
             a, b = y.args
             less = Expression(simplify("lt", a, b), x.inputs)
             branches.append(Branch(less, y, b, a) if y.op == "max" else Branch(less, y, a, b))

@@ -23,6 +23,7 @@ from jaxbayes._solution.quantity import Quantity
 from jaxbayes._solution.rule import Replicates, Rule
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solution.spikes import Subspace
+from jaxbayes._tails import probes
 from jaxbayes._univariate.base import CDF
 
 STEERING = 48
@@ -38,7 +39,7 @@ STEP = 512
 @dataclass(frozen=True, eq=False)
 class SubsampleRule(Rule):
     base: Solution
-    make_finer: Callable[[], Rule]
+    make_finer: Callable[[], Solution]
 
     @property
     def method(self) -> str:
@@ -49,7 +50,7 @@ class SubsampleRule(Rule):
         return self.base.factorisation
 
     def finer(self) -> Rule:
-        return self.make_finer()
+        return self.make_finer().rule
 
     def nodes(self) -> WeightedSample:
         return self.base.nodes
@@ -106,6 +107,8 @@ class SubsampleRule(Rule):
         count = len(function(self.base.bulk[:, :1]))
         mean, error = np.zeros(count), np.full(count, np.inf)
         left = np.setdiff1d(np.arange(count), self.base.rule.with_remote_modes(function))
+        if exact := self.exact_subspace(function):
+            left = np.setdiff1d(left, probes.not_finite(*exact))
         for (points, weights, _), allowed in self._for_means():
             sums = sizes = np.zeros(1)
             for part in blocks(weights.shape[1], STEP):
