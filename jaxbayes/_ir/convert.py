@@ -39,6 +39,7 @@ _KNOWN: dict[tuple[str, int], Callable[..., Node]] = {
     ("xlogy", 2): lambda x, y: simplify("times", x, simplify("log", y)),
     ("xlog1py", 2): lambda x, y: simplify("times", x, simplify("log1p", y)),
     ("logaddexp", 2): lambda a, b: simplify("logaddexp", a, b),
+    ("hypot", 2): lambda a, b: _hypot(a, b),
     ("ndtr", 1): lambda z: simplify("ndtr", z),
     ("log_ndtr", 1): lambda z: simplify("log_ndtr", z),
 }
@@ -204,6 +205,17 @@ def _call(closed: Any, args: list[Node]) -> Node | Sequence[Node]:
     if key in _KNOWN and "/jax/_src/" in source.replace("\\", "/"):
         return _KNOWN[key](*map(_number, args))
     return convert(closed, args)
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    """Newer JAX rescales at thresholds, which would pass for rare branches of a user's function."""
+    a, b = simplify("abs", a), simplify("abs", b)
+    larger, zero, one, inf = simplify("max", a, b), const(0.0), const(1.0), const(np.inf)
+    unit = simplify("select", simplify("eq", larger, zero), one, larger)
+    ratio = simplify("div", simplify("min", a, b), unit)
+    root = simplify("sqrt", simplify("add", one, simplify("mul", ratio, ratio)))
+    infinite = simplify("or", simplify("eq", a, inf), simplify("eq", b, inf))
+    return simplify("select", infinite, inf, simplify("mul", larger, root))
 
 
 def _number(x: Node) -> Node:

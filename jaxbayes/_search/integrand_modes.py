@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxbayes._core.density import Density, Function, rows_of
 from jaxbayes._core.views import Reweighted
-from jaxbayes._search.modes import Modes, join
+from jaxbayes._search.modes import USABLE_ROUNDING, Modes, join
 from jaxbayes._search.newton import newton
 from jaxbayes._search.scan import FIRST_STEP, Scan, scan
 
@@ -58,6 +58,9 @@ class IntegrandModes:
         points, logs = scan(self.density, np.zeros(1, int), SCAN)
         visible = logs[0] - self.log_peak > -WITHIN_REACH - MOST_GAIN
         visible[logs[0].argmax()] = True
+        sound = self.density.rounding(points[:, 0, visible]) < USABLE_ROUNDING
+        if sound.any():  # a point that rounding alone has raised would outrank every true mode
+            visible[visible] = sound
         return Scan(points[:, 0, visible], logs[0, visible] - self.log_peak)
 
     def _heights(self, function: Function, sizes: np.ndarray) -> np.ndarray:

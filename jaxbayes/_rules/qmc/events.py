@@ -16,6 +16,8 @@ from jaxbayes._search.modes import Modes
 
 MOST_MODES = 8
 """Inside the event. The adaptation splits their components if it has more."""
+LOOSEST_AIM = 4e-3
+"""A mean's error is twice this, and must stay under the 1e-2 at which it would be refused."""
 
 
 def first_proposal(restricted: Density, bulk: Modes) -> Proposal | None:
@@ -28,7 +30,8 @@ def integrate(
     restricted: Density, first: Proposal, function: Function, aim: float, budget: float
 ) -> ImportanceSums:
     """The event's evidence, and the means of k quantities given it."""
-    return adapt(restricted, first, Integrand(function, evidence=True), aim, budget)[0]
+    integrand = Integrand(function, evidence=True)
+    return adapt(restricted, first, integrand, min(aim, LOOSEST_AIM), budget)[0]
 
 
 def unconditional(sums: ImportanceSums, log_evidence: float, error: float) -> Estimate:
