@@ -1,16 +1,17 @@
 """Compile a kernel for a tile of points, and run it over any number of them.
 
 Every call of compiled code goes through `Runner`. A kernel has a small tile, for searches, and a
-large one that is compiled only for a call long enough to repay it. On an accelerator it has a few
-sizes, of which a call takes the quickest. The choice depends on the call alone, so the same call
-always gives the same numbers. The constants here change times, not answers.
+large one that is compiled only for a call long enough to repay it. From three axes on, every fit
+would need both, so it has one of a medium size instead. On an accelerator it has a few sizes, of
+which a call takes the quickest. The choice depends on the call alone, so the same call always gives
+the same numbers. The constants here change times, not answers.
 """
 
 import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
@@ -24,17 +25,18 @@ from jaxbayes._backend.devices import AXIS, Devices, place, sharding
 from jaxbayes._backend.lower import Emitter
 from jaxbayes._backend.program import Staged
 from jaxbayes._core import progress
+from jaxbayes._core.limits import FEW
 from jaxbayes._ir.node import Node
 from jaxbayes._ir.special import broadcast_to
 from jaxbayes._ir.tables import padded
-from jaxbayes._jax.compiler import COMPILING, default_device, lower_function
+from jaxbayes._jax.compiler import COMPILING, compile_function, default_device
 from jaxbayes._numerics.blas import single_blas_thread
 
 _CALL_NS = 15_000
 """The overhead of one call of compiled code."""
-_SMALL_NS, _LARGE_NS = 50_000, 2_000_000
-"""The work in a small and in a large tile."""
-_SMALL_POINTS, _LARGE_POINTS = (32, 512), (512, 8192)
+_SMALL_NS, _MEDIUM_NS, _LARGE_NS = 50_000, 800_000, 2_000_000
+"""The work in each tile."""
+_SMALL_POINTS, _MEDIUM_POINTS, _LARGE_POINTS = (32, 512), (128, 4096), (512, 8192)
 """The fewest points of each tile, which fill the vector units, and the most, which fit a cache."""
 _REPAYS_NS = 10_000_000
 """A call that would take longer than this in small tiles gets large ones."""
@@ -81,14 +83,13 @@ _small_tile, _large_tile = partial(_tile, False), partial(_tile, True)
 
 
 @lru_cache(maxsize=128)
-def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> Future[Any]:
+def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> Any:
     """Each spec is an argument's shape, type and sharding."""
     function, mesh = partial(tile, output, _is_host(device)), getattr(specs[0][2], "mesh", None)
     if mesh is not None:
         function = _on_each_device(function, mesh, tuple(spec[2].spec for spec in specs))
     structs = (jax.ShapeDtypeStruct(shape, dtype, sharding=on) for shape, dtype, on in specs)
-    finish = lower_function(function, *structs, device=device, cpu_options=_CPU_OPTIONS)
-    return _pool(os.getpid(), "compiler").submit(finish)
+    return compile_function(function, *structs, device=device, cpu_options=_CPU_OPTIONS)
 
 
 def _on_each_device(function: Callable[..., Any], mesh: Mesh, specs: tuple[Any, ...]) -> Any:
@@ -104,9 +105,9 @@ def _on_each_device(function: Callable[..., Any], mesh: Mesh, specs: tuple[Any, 
 
 
 @cache
-def _pool(process: int, job: str = "kernels") -> ThreadPoolExecutor:
-    """One pool for each job and process, as threads do not survive a fork."""
-    return ThreadPoolExecutor(CORES, f"jaxbayes {job}")
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, as threads do not survive a fork."""
+    return ThreadPoolExecutor(CORES, "jaxbayes kernels")
 
 
 def _is_host(device: Any) -> bool:
@@ -145,9 +146,11 @@ class Runner:
         fewer = 1 if kernel.cost < _SMALL_NS else 4
         if kernel.factorises and kernel.cost > _THREAD_NS:
             fewer = _LARGE_POINTS[0]  # LAPACK takes one matrix at a time, which a tile interleaves
-        self._small, self._large = (
+        self._small, self._medium, self._large = (
             _power_of_two(work / (1 + cost), max(least // fewer, 1), min(self.most_points, most))
-            for work, (least, most) in ((_SMALL_NS, _SMALL_POINTS), (_LARGE_NS, _LARGE_POINTS))
+            for work, (least, most) in zip(
+                (_SMALL_NS, _MEDIUM_NS, _LARGE_NS), (_SMALL_POINTS, _MEDIUM_POINTS, _LARGE_POINTS)
+            )
         )
         self._executables: dict[Any, Any] = {}
         self._resident: dict[Mesh | None, list[Any]] = {}
@@ -223,21 +226,14 @@ class Runner:
         arguments, key = self._arguments(job, mesh, send), (tile, job[0].shape, job[-2].shape, mesh)
         with jax.enable_x64(True), jax.disable_jit(False):
             if key not in self._executables:
-                self._executables[key] = self._compiling(tile, arguments, mesh).result()
+                self._executables[key] = self._compiled(tile, arguments, mesh)
             return self._executables[key](*arguments)
 
-    def _compiling(self, tile: Tile, arguments: list[Any], mesh: Mesh | None) -> Future[Any]:
+    def _compiled(self, tile: Tile, arguments: list[Any], mesh: Mesh | None) -> Any:
         alone = jax.sharding.make_single_device_sharding(self.device)
         specs = ((a.shape, a.dtype, alone if mesh is None else a.sharding) for a in arguments)
         with COMPILING:
             return _compile(tile, self.staged.kernel.output, tuple(specs), self.device)
-
-    def expect_calls(self, d: int, count: int) -> None:
-        """If calls of so many points will take the large tile, compile it on a spare core now."""
-        single = self.staged.scalars.shape[1] == 1 and self._mesh is None
-        if single and self._on_host and CORES > 1 and self._is_long(count):
-            job = np.empty((d, 1, self._large)), None
-            self._compiling(_large_tile, self._arguments(job, None, np.asarray), None)
 
     def _is_long(self, count: int) -> bool:
         slow = count * (self._cost + _CALL_NS / self._small) > _REPAYS_NS
@@ -294,6 +290,8 @@ class Runner:
     def _single(self, points: np.ndarray) -> np.ndarray:
         d, count = points.shape
         tile, size = self._tile_for(count, self._is_long(count))
+        if self._on_host and d >= FEW:
+            tile, size = _large_tile, self._medium
 
         def job(start: int) -> Job:
             part = points[:, None, start : start + size]

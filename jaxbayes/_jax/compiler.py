@@ -40,19 +40,14 @@ def default_device() -> Any:
     return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
 
 
-def compile_function(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """An executable, in float64, for arguments of these shapes on devices of one kind."""
-    return lower_function(function, *arguments, **options)()
-
-
-def lower_function(
+def compile_function(
     function: Callable[..., Any],
     *arguments: Any,
     device: Any,
     cpu_options: Mapping[str, Any] | None = None,
     **jit_options: Any,
-) -> Callable[[], Any]:
-    """Python's part of `compile_function`. The result does XLA's, on any thread."""
+) -> Any:
+    """An executable, in float64, for arguments of these shapes on devices of one kind."""
     on_host = device.platform == "cpu"
     options = dict(cpu_options or {}) if on_host else {}
     with jax.enable_x64(True), jax.disable_jit(False):
@@ -63,12 +58,7 @@ def lower_function(
             options |= _OPTIONS
         with float64_callbacks():
             lowered = traced.lower(_private_parameters=parameters)
-
-    def finish() -> Any:
-        with jax.enable_x64(True), jax.disable_jit(False):
-            return lowered.compile(options)
-
-    return finish
+        return lowered.compile(options)
 
 
 @cache

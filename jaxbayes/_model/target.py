@@ -115,10 +115,6 @@ class Target(View):
             vars(self)["roles"] = roles_of(tracer, self.source.data, self.program, self.inputs)
         return tracer
 
-    def expect_calls(self, count: int) -> None:
-        """Get ready for calls of `log_density` on so many points."""
-        self.staged.runner.expect_calls(len(self.axes), count)
-
     def product_sums(
         self, axes: Sequence[np.ndarray], tick: Callable[[int], object] | None = None
     ) -> tuple[float, np.ndarray, np.ndarray, np.ndarray, bool]:

@@ -51,6 +51,9 @@ MOST_UNRESOLVED = 0.1
 """A mean with this share in spikes that its rule cannot resolve is not worth attempting."""
 CONSTANT = 1e-9
 """A quantity whose spread is below this share of its size is constant, up to rounding."""
+SQUARE_FLOOR = 0.8
+"""An sd has half the relative error of its square, so a second moment is found relative to itself
+plus this share of the bulk's variance."""
 LEAST_SCAN_UNIT = 1e-100
 """Far from a spike its values all but underflow. In units of those, its top would overflow."""
 MOST_REMOTE = 64
@@ -371,10 +374,18 @@ class Solution:
             order[np.cumsum(weights[order])[:-1].searchsorted([0.02, 0.5, 0.98])]
         ]
         unit = (high - low) / 4 or np.ptp(values) or abs(centre) or 1.0
+        offsets = values.clip(low, high) - centre
+        centre += np.nan_to_num(shift := offsets @ weights, posinf=0, neginf=0)
+        spread = np.nan_to_num(np.sqrt((offsets - shift) ** 2 @ weights), posinf=0)
+
+        def floors(unit: float) -> np.ndarray:
+            if unit < CONSTANT * abs(centre):
+                return np.ones(2)
+            return np.array([0, SQUARE_FLOOR * (spread / unit) ** 2])
 
         def powers(unit: float, values: np.ndarray) -> np.ndarray:
             z = (values - centre) / max(unit, CONSTANT * abs(centre))
-            return np.array([z, z * z]) + (unit < CONSTANT * abs(centre))
+            return (np.array([z, z * z]).T + floors(unit)).T
 
         def integrand(unit: float) -> Function:
             return lambda points: powers(unit, function(points))
@@ -389,9 +400,9 @@ class Solution:
             value, errors = self.expect(integrand(unit))
         else:
             value, errors = self._expect(integrand(unit), divergent, None, True)
+        first, second = value - floors(unit)
         if unit < CONSTANT * abs(centre):
             unit, floor = CONSTANT * abs(centre), 1.0
-        first, second = value - floor
         if not np.isfinite(first):
             return Moments(first, abs(first), self.error)
         sd = np.sqrt(np.maximum(second - first * first, 0))

@@ -32,8 +32,6 @@ Tick = Callable[[int], object]
 """Is told of each further number of evaluations, as a progress bar is."""
 Outcome = tuple[int, Rule | JaxBayesError]
 """A problem's number, with the rule that solved it or its refusal."""
-LONGEST_CALL = 2**16
-"""About the points that a rule of three or more axes asks for at once."""
 SPARING = FRUGAL._replace(starts=4)
 """The search of a NumPy likelihood, where each start takes hundreds of calls of Python."""
 
@@ -89,8 +87,6 @@ class Problems:
 
     @cached_property
     def search_result(self) -> SearchResult:
-        if isinstance(self.target, Target) and len(self.target.axes) >= FEW:
-            self.target.expect_calls(LONGEST_CALL)
         sparing = self.target.count == 1 and self.program.calls_numpy
         effort = SPARING if sparing and len(self.target.axes) > 1 else None
         effort = ONE_MODE if self.target.has_one_mode else effort

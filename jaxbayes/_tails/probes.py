@@ -7,13 +7,14 @@ Laplace's approximation of the marginal density (Tierney and Kadane 1986, "Accur
 for posterior moments and marginal densities").
 """
 
+from collections.abc import Callable, Iterator
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbayes._core.density import LOG_ZERO, Density, Function, bounds, project
-from jaxbayes._core.views import Sections
+from jaxbayes._core.density import LOG_ZERO, Axis, Density, Function, bounds, project
+from jaxbayes._core.views import Sections, View
 from jaxbayes._numerics.linalg import marginal_sd, triangular, whiten
 from jaxbayes._numerics.samples import WeightedSample, centre_and_width, joined, logsumexp
 from jaxbayes._search.modes import NO_MOMENT, Modes
@@ -121,65 +122,84 @@ def along_axes(density: Density, draws: np.ndarray) -> WeightedSample:
 
 def along_ridges(density: Density, draws: np.ndarray, log_evidence: float) -> WeightedSample:
     """Points and log shares of the mass, along the ridge of each axis, both ways."""
-    continuous = [k for k, axis in enumerate(density.axes) if axis.kind != "integer"]
+    integer = np.array([axis.kind == "integer" for axis in density.axes])
     parts = [WeightedSample(np.empty((len(draws), 0)), np.empty(0))]
-    if len(continuous) > 1:
-        centre, width = centre_and_width(draws)
-        offsets = (draws.T - centre).clip(-BULK * width, BULK * width).T
-        for axis, sign in product(range(len(draws)), (-1, 1)):
-            if axis in continuous or width[axis] > LEAST_INTEGER_WIDTH:
-                free = [k for k in continuous if k != axis]
-                lower = triangular(offsets[[axis, *free]]) / np.sqrt(draws.shape[1])
-                strides = _strides(density, axis, sign, centre[axis], width[axis])
-                parts += _walk(density, centre, lower, axis, free, strides, log_evidence)
+    if (~integer).sum() > 1:
+        wide = centre_and_width(draws)[1] > LEAST_INTEGER_WIDTH
+        for axes in map(np.flatnonzero, (~integer, integer & wide)):
+            parts += _walks(density, draws, axes, log_evidence) if len(axes) else []
     return _usable(density, joined(*parts))
 
 
-def _walk(
-    density: Density,
-    centre: np.ndarray,
-    lower: np.ndarray,
-    axis: int,
-    free: list[int],
-    strides: _Strides,
-    log_evidence: float,
-) -> list[WeightedSample]:
-    """Follow the conditional mode of the ``free`` axes along one axis, by continuation.
+class _Ridges(View):
+    """Conditionals, each with ``free`` axes (count, c) of its own, and the rest at its ``anchors``
+    (count, d). Those are as many continuous axes, of any kind."""
 
-    ``lower`` is the Cholesky factor of the bulk's covariance, with that axis first. The distance is
-    counted in e-folds, in which a power law is a straight line, and so predicts the next mode.
+    def __init__(self, base: Density, free: np.ndarray, anchors: np.ndarray) -> None:
+        super().__init__(base)
+        self.free, self.anchors, self.count = free, anchors, len(free)
+        self.axes = tuple(Axis(base.axes[k].name, "linear") for k in free[0])
+
+    def embedded(self, points: np.ndarray, which: Any) -> np.ndarray:
+        """Points (c, p, n) of some problems, on all the axes."""
+        full = np.repeat(self.anchors[which].T[..., None], points.shape[2], axis=2)
+        full[self.free[which].T, np.arange(points.shape[1])] = points
+        return project(self.base.axes, full)
+
+    def _call(
+        self, method: Callable[..., np.ndarray], points: np.ndarray, which: np.ndarray | None
+    ) -> np.ndarray:
+        return method(self.embedded(points, which))
+
+
+def _walks(
+    density: Density, draws: np.ndarray, axes: np.ndarray, log_evidence: float
+) -> Iterator[WeightedSample]:
+    """Follow the conditional mode of the other continuous axes along each of these, both ways, by
+    continuation. All the walks take each stride together.
+
+    The distance is counted in e-folds, in which a power law is a straight line, and so predicts the
+    next mode.
     """
-    c, problem, parts = len(free), np.zeros(1, int), []
-    on_log_axis = density.axes[axis].kind == "log"
-    free_logs = np.array([density.axes[k].kind == "log" for k in free])
-    held = [k for k in range(len(centre)) if k not in free]
-    anchor, point, cov_sqrt, e_folds = centre.copy(), centre[free], lower[1:, 1:], 0.0
-    drift, log_growth = np.zeros(c), np.zeros(c)  # of the mode and of its log sds, per e-fold
-    sigma_points = np.sqrt(c) * np.hstack([np.eye(c), -np.eye(c)])
-    for end, log_length in zip(*strides):
-        distance = abs(end - centre[axis])
-        step = (distance if on_log_axis else np.log(distance / lower[0, 0])) - e_folds
+    (centre, width), kinds = centre_and_width(draws), np.array([x.kind for x in density.axes])
+    axis, sign = np.repeat(axes, 2), [-1, 1] * len(axes)
+    free = np.array([np.setdiff1d(np.flatnonzero(kinds != "integer"), k) for k in axis])
+    strides = [_strides(density, k, way, centre[k], width[k]) for k, way in zip(axis, sign)]
+    offsets = (draws.T - centre).clip(-BULK * width, BULK * width).T
+    lower = triangular(offsets[np.column_stack([axis, free])]) / np.sqrt(draws.shape[1])
+    (count, c), on_log_axis = free.shape, kinds[axis] == "log"
+    ridges = _Ridges(density, free, np.tile(centre, (count, 1)))
+    point, cov_sqrt, e_folds = centre[free], lower[:, 1:, 1:], np.zeros(count)
+    drift, log_growth = np.zeros((2, count, c))  # of the mode and of its log sds, per e-fold
+    sigma_points, step = np.sqrt(c) * np.hstack([np.eye(c), -np.eye(c)]), np.zeros((count, 1))
+    live, lengths = np.arange(count), np.array([len(x.end) for x in strides])
+    for i in range(lengths.max()):
+        if not len(live := live[lengths[live] > i]):
+            break
+        end, log_length = np.transpose([[x[i] for x in strides[k]] for k in live])
+        ridges.anchors[live, axis[live]], distance = end, np.abs(end - centre[axis[live]])
+        reached = np.where(on_log_axis[live], distance, np.log(distance / lower[live, 0, 0]))
+        step[live, 0], e_folds[live] = reached - e_folds[live], reached
         growth = np.exp(np.minimum(log_growth * step, divergence.OVERFLOW_LIMITS["log"]))
-        scaled = centre[free] + (point - centre[free]) * (growth if on_log_axis else np.exp(step))
-        guesses = np.array([point, np.where(free_logs, point + drift * step, scaled)])
-        anchor[axis] = end
-        section = Sections(density, held + free, anchor[held, None])
-        guess = guesses[section.log_density(guesses.T[:, None], problem).argmax()]
-        mode = newton(
-            section, Modes.starts(problem, guess[None], (growth[:, None] * cov_sqrt)[None])
-        )
-        if not mode.smooth[0] or mode.log_density[0] < LOG_ZERO:
+        factor = np.where(on_log_axis[:, None], growth, np.exp(step))
+        scaled = centre[free] + (point - centre[free]) * factor
+        guesses = np.stack([point, np.where(kinds[free] == "log", point + drift * step, scaled)], 1)
+        best = ridges.log_density(guesses[live].transpose(2, 0, 1), live).argmax(axis=1)
+        starts = Modes.starts(live, guesses[live, best], (growth[..., None] * cov_sqrt)[live])
+        modes = newton(ridges, starts).by_problem()
+        found = modes.smooth & (modes.log_density >= LOG_ZERO)
+        if not found.any():
             break
-        drift = (mode.point[0] - point) / step
-        log_growth = np.log(marginal_sd(mode.cov_sqrt[0]) / marginal_sd(cov_sqrt)) / step
-        point, cov_sqrt, e_folds = mode.point[0], mode.cov_sqrt[0], e_folds + step
-        share = mode.log_mass()[0] + c / 2 * np.log(2 * np.pi) + log_length - log_evidence
-        points = np.repeat(anchor[:, None], 2 * c, axis=1)
-        points[free] = point[:, None] + cov_sqrt @ sigma_points
-        parts.append(WeightedSample(points, np.full(2 * c, share - np.log(2 * c))))
-        if share + 2 * e_folds < NO_MOMENT / 2:  # even the second moment is long spent
-            break
-    return parts
+        modes, live = modes.take(found), live[found]
+        drift[live] = (modes.point - point[live]) / step[live]
+        ratios = marginal_sd(modes.cov_sqrt) / marginal_sd(cov_sqrt[live])
+        log_growth[live] = np.log(ratios) / step[live]
+        point[live], cov_sqrt[live] = modes.point, modes.cov_sqrt
+        share = modes.log_mass() + c / 2 * np.log(2 * np.pi) + log_length[found] - log_evidence
+        around = (modes.point[..., None] + modes.cov_sqrt @ sigma_points).swapaxes(0, 1)
+        points = ridges.embedded(around, live).reshape(len(draws), -1)
+        yield WeightedSample(points, np.repeat(share - np.log(2 * c), 2 * c))
+        live = live[~(share + 2 * e_folds[live] < NO_MOMENT / 2)]  # else even the variance is spent
 
 
 def _gaussian_draws(density: Density, modes: Modes) -> np.ndarray:

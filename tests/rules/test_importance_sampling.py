@@ -13,7 +13,7 @@ from jaxbayes._rules.qmc.adapt import adapt
 from jaxbayes._rules.qmc.explore import temper_from_prior, walk
 from jaxbayes._rules.qmc.importance import ImportanceSample, log_ratios
 from jaxbayes._rules.qmc.marginal_transforms import DiscreteProposal, MarginalTransforms
-from jaxbayes._rules.qmc.proposal import DEFENSIVE_SHARES, Proposal
+from jaxbayes._rules.qmc.proposal import DEFENSIVE_SHARES, Proposal, Sources
 from jaxbayes._rules.qmc.stopping import StoppingRule
 from jaxbayes._rules.qmc.sums import ImportanceSums, Integrand
 from jaxbayes._rules.qmc.triangular_map import TriangularMap
@@ -52,14 +52,16 @@ def curved():
 def test_a_marginal_has_the_density_of_its_quantiles():
     rng, u = np.random.default_rng(0), np.linspace(1e-4, 0.9999, 99)
     marginal = MarginalTransforms.fitted(rng.gamma(2, size=(1, 999)), rng.random(999))
-    slope = (marginal.quantile(0, u + 1e-9) - marginal.quantile(0, u - 1e-9)) / 2e-9
-    logs = marginal.log_density(marginal.quantile(0, u)[None])
+    slope = (marginal.quantile(0, u + 1e-9)[0] - marginal.quantile(0, u - 1e-9)[0]) / 2e-9
+    residuals, density = marginal.quantile(0, u)
+    logs = marginal.log_density(residuals[None])
+    assert np.log(density) == pytest.approx(logs, abs=1e-9)
     assert logs == pytest.approx(-np.log(slope), abs=1e-5)
 
 
 def test_a_tabulated_student_is_scipys():
     u = np.linspace(0.02, 0.98, 25)
-    quantiles = MarginalTransforms.student(1, 7.0).quantile(0, u)
+    quantiles = MarginalTransforms.student(1, 7.0).quantile(0, u)[0]
     assert stats.t(7).cdf(quantiles) == pytest.approx(u, abs=1e-3)
 
 
@@ -84,7 +86,8 @@ def test_the_map_is_triangular_and_its_density_is_one_over_its_jacobian(curved):
     jacobian = np.transpose(columns, (2, 1, 0))
 
     assert np.abs(np.triu(jacobian, 1)).max() < 1e-6
-    logs = curved.log_density(curved.forward(u))
+    points, logs = curved.sample(u)
+    assert logs == pytest.approx(curved.log_density(points), abs=1e-9)
     assert logs == pytest.approx(-np.log(np.linalg.det(jacobian)), abs=1e-5)
 
 
@@ -135,7 +138,9 @@ def test_em_gives_each_component_its_share():
 def test_a_ratio_that_rounding_may_have_raised_is_dropped():
     density = Formula(lambda x: np.where(x == 3, 1e17, -x * x / 2))
     points = np.append(np.linspace(-2, 2, 999), 3)[None]
-    ratios = log_ratios(density, on_points(density, [0.0]), points, np.zeros(1000, int))
+    proposal = on_points(density, [0.0])
+    sources = Sources(np.zeros(1000, int), proposal.fitted[0].log_density(points))
+    ratios = log_ratios(density, proposal, points, sources)
     assert np.isfinite(ratios).tolist() == [True] * 999 + [False]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from jaxbayes._core.density import LOG_ZERO, Density, project
 from jaxbayes._numerics.qmc import SCRAMBLES, STRIDE, shifts, sobol
 from jaxbayes._numerics.samples import WeightedSample, logsumexp
-from jaxbayes._rules.qmc.proposal import Proposal
+from jaxbayes._rules.qmc.proposal import Proposal, Sources
 
 KEPT_COORDINATES = 2**24
 """128 MB of points for one sample, and as much between all those that came before it."""
@@ -62,7 +62,7 @@ class _KeptPoints:
 
 
 def log_ratios(
-    density: Density, proposal: Proposal, points: np.ndarray, components: np.ndarray
+    density: Density, proposal: Proposal, points: np.ndarray, sources: Sources
 ) -> np.ndarray:
     """The log of the posterior's density over the proposal's, at ``points`` (d, n).
 
@@ -70,7 +70,7 @@ def log_ratios(
     """
     allowed = project(density.axes, points.copy())
     logs = density.log_density(allowed)
-    ratios = logs - proposal.log_density(points, components)
+    ratios = logs - proposal.log_density(points, sources)
     ratios[~((logs > LOG_ZERO) & (ratios < np.inf) & (allowed == points).all(axis=0))] = -np.inf
     rank = -len(ratios) // USUAL_RANK
     usual = np.partition(ratios, rank)[rank]
@@ -111,14 +111,28 @@ class ImportanceSample:
         if group:
             yield group
 
-    def _points_of(self, piece: Piece) -> np.ndarray:
-        if (points := self._kept.pieces.get(piece)) is not None:
-            return points
-        component, start, length = piece
-        u = sobol(self._shifts[component], start, length)
-        points = self.proposal.components[component].forward(u.reshape(len(u), -1)).reshape(u.shape)
-        self._kept.add(piece, points)
-        return points
+    def _made(self, pieces: list[Piece]) -> list[np.ndarray]:
+        """The points of each piece. Their log ratios are found too, if any are not known yet."""
+        d = len(self.density.axes)
+        points, sources = self.proposal.sample(
+            (k, sobol(self._shifts[k], start, n).reshape(d, -1)) for k, start, n in pieces
+        )
+        cuts = SCRAMBLES * np.cumsum([length for *_, length in pieces])[:-1]
+        if all(piece in self._logs for piece in pieces):
+            project(self.density.axes, points)
+        else:
+            logs = log_ratios(self.density, self.proposal, points, sources)
+            for piece, ratios in zip(pieces, np.split(logs, cuts)):
+                self._logs.setdefault(piece, ratios.reshape(SCRAMBLES, -1))
+        return [part.reshape(d, SCRAMBLES, -1) for part in np.split(points, cuts, axis=1)]
+
+    def _points_of(self, group: list[Piece]) -> np.ndarray:
+        kept = self._kept.pieces
+        found = {piece: kept[piece] for piece in group if piece in kept}
+        if missing := [piece for piece in group if piece not in found]:
+            for piece, points in zip(missing, self._made(missing)):
+                self._kept.add(piece, found.setdefault(piece, points))
+        return np.concatenate([found[piece] for piece in group], axis=2)
 
     def batches(
         self, low: np.ndarray, high: np.ndarray, width: int = BATCH
@@ -128,15 +142,7 @@ class ImportanceSample:
         for group in self._groups(low, high):
             components, _, lengths = np.array(group).T
             components = np.repeat(components, lengths)
-            points = np.concatenate([self._points_of(piece) for piece in group], axis=2)
-            if all(piece in self._logs for piece in group):
-                project(self.density.axes, points)
-            else:
-                flat, sources = points.reshape(len(points), -1), np.tile(components, SCRAMBLES)
-                logs = log_ratios(self.density, self.proposal, flat, sources)
-                split = np.split(logs.reshape(SCRAMBLES, -1), np.cumsum(lengths)[:-1], axis=1)
-                for piece, ratios in zip(group, split):
-                    self._logs.setdefault(piece, ratios)
+            points = self._points_of(group)
             logs = np.concatenate([self._logs[piece] for piece in group], axis=1)
             for start in range(0, len(components), width):
                 columns = slice(start, start + width)
@@ -199,13 +205,9 @@ class ImportanceSample:
         while missing > 0:
             size = int(min(SPARE_TRIES * missing / rate + 64, MOST_TRIES))
             counts = rng.multinomial(size, self.proposal.shares)
-            tried = [
-                p.forward(rng.random((d, k))) for p, k in zip(self.proposal.components, counts) if k
-            ]
-            points = np.concatenate(tried, axis=1)
-            ratios = log_ratios(
-                self.density, self.proposal, points, np.repeat(np.arange(len(counts)), counts)
-            )
+            uniforms = ((k, rng.random((d, count))) for k, count in enumerate(counts) if count)
+            points, sources = self.proposal.sample(uniforms)
+            ratios = log_ratios(self.density, self.proposal, points, sources)
             accepted = np.flatnonzero(ratios + rng.standard_exponential(size) > ceiling)
             kept.append(points[:, rng.permutation(accepted)[:missing]])
             missing -= len(accepted)

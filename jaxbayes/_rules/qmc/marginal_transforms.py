@@ -73,17 +73,17 @@ class MarginalTransforms(NamedTuple):
             row[:] = _with_cauchy(smooth, CAUCHY_SHARE + 2 / count)
         return MarginalTransforms.through(density)
 
-    def quantile(self, row: int, u: np.ndarray) -> np.ndarray:
+    def quantile(self, row: int, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The residuals at these levels, and the density at each."""
         below = self.below[row]
         knot = self.lookup[row].take((u * LOOKUP_CELLS).astype(np.intp)).astype(np.intp)
         late = np.flatnonzero(below[1:].take(knot) < u)
         knot[late] = np.searchsorted(below, u[late]) - 1
         mass, density = 2 * (u - below.take(knot)), self.density[row].take(knot)
-        fraction = mass / (
-            density + np.sqrt(np.abs(density * density + self.slope[row].take(knot) * mass))
-        )
-        growth = np.exp((knot + fraction) * STEP + KNOTS[0])
-        return growth - 1 / growth  # NumPy's sinh and arcsinh are three times as slow
+        height = np.sqrt(np.abs(density * density + self.slope[row].take(knot) * mass))
+        up = np.exp((knot + mass / (density + height)) * STEP + KNOTS[0])
+        down = 1 / up  # NumPy's sinh and arcsinh are three times as slow
+        return up - down, height / ((up + down) * STEP)
 
     def log_density(self, residuals: np.ndarray) -> np.ndarray:
         """Of independent ``residuals`` (c, n)."""

@@ -9,8 +9,9 @@ Hesterberg (1995), "Weighted average importance sampling and defensive mixture d
 Owen and Zhou (2000), "Safe and effective importance sampling".
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,6 +55,13 @@ MINORITY, INTEGER_SHARPNESS = 0.05, 50.0
 """A component is split cleanly on an integer, by these log odds, if each side has this share."""
 SHARPNESS, FURTHEST = 3.0, 6.0
 """Any other split is a logistic curve of this slope per sd, which is clipped at so many sds."""
+
+
+class Sources(NamedTuple):
+    """The component that made each of some points, and its own log density there."""
+
+    components: np.ndarray
+    log_density: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -113,16 +121,23 @@ class Proposal:
     def with_only(self, component: TriangularMap) -> "Proposal":
         return Proposal.of([component], np.ones(1), component, self.prior)
 
-    def log_density(self, points: np.ndarray, sources: np.ndarray | None = None) -> np.ndarray:
+    def log_density(self, points: np.ndarray, sources: Sources | None = None) -> np.ndarray:
         """At points (d, n).
 
-        Given the components that they came from, it is inf where a point's own is truncated. That
-        node then has no weight, as if it had been rejected, which keeps the estimate unbiased.
+        Given where they came from, it is inf where a point's own component is truncated. That node
+        then has no weight, as if it had been rejected, which keeps the estimate unbiased.
         """
-        logs = _log_components(self.components, self.shares, points, len(self.fitted))
+        logs = _log_components(self.components, self.shares, points, len(self.fitted), sources)
         if sources is None:
             return logsumexp(logs)
-        return np.where(logs[sources, np.arange(len(sources))] > -np.inf, logsumexp(logs), np.inf)
+        own = logs[sources.components, np.arange(points.shape[1])]
+        return np.where(own > -np.inf, logsumexp(logs), np.inf)
+
+    def sample(self, uniforms: Iterable[tuple[int, np.ndarray]]) -> tuple[np.ndarray, Sources]:
+        """Points (d, n), from some components, each with its points (d, m) of the unit cube."""
+        parts = [(*self.components[k].sample(u), np.full(u.shape[1], k)) for k, u in uniforms]
+        points, logs, components = (np.concatenate(x, axis=-1) for x in zip(*parts))
+        return points, Sources(components, logs)
 
     def refitted(self, points: np.ndarray, logs: np.ndarray, splits: int) -> "Proposal":
         """Fit to points with log weights, after splitting some components that serve worst."""
@@ -151,18 +166,26 @@ def on_prior(density: Density) -> TriangularMap:
 
 
 def _log_components(
-    components: Sequence[TriangularMap], shares: np.ndarray, points: np.ndarray, fitted: int
+    components: Sequence[TriangularMap],
+    shares: np.ndarray,
+    points: np.ndarray,
+    fitted: int,
+    sources: Sources | None = None,
 ) -> np.ndarray:
     """The log of share times density (components, n). The first ``fitted`` are truncated."""
     logs = np.full((len(components), points.shape[1]), -np.inf)
 
     def fill(start: int) -> None:
         columns = slice(start, start + CHUNK)
-        chunk, near = points[:, columns], np.ones((len(components), 1), bool)
+        chunk = points[:, columns]
+        near = np.ones((len(components), chunk.shape[1]), bool)
         if fitted > 2:
             away = np.array([np.abs(c.whiten(chunk)).max(axis=0) for c in components[:fitted]])
-            near = np.ones((len(components), chunk.shape[1]), bool)
             near[:fitted] = away < TRUNCATED * (1 + away.min(axis=0))
+        if sources:
+            own = sources.components[columns], np.arange(chunk.shape[1])
+            logs[:, columns][own] = np.where(near[own], sources.log_density[columns], -np.inf)
+            near[own] = False
         for row, component, wanted in zip(logs[:, columns], components, near):
             if wanted.all():
                 row[:] = component.log_density(chunk)

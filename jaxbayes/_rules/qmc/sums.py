@@ -34,8 +34,9 @@ FEW_COLUMNS = 48
 """The most quantities that are worked out for a whole call of the density at once."""
 NEARLY_WORST = 0.8
 """A refinement serves the answers with at least this share of the worst error."""
-WORTH_DOUBLING = 0.6
-"""It doubles the components with at least this share of the mean variance per node."""
+WORTH_DOUBLING = 0.35
+"""It doubles the components with at least this share of the highest variance per node. That tends
+to Neyman's allocation, in which those are equal."""
 LEAST_GAIN = 0.1
 """It stops if those that can be afforded hold less than this share of the variance."""
 
@@ -122,12 +123,15 @@ class ImportanceSums:
                 self._variances[:, self.errors > NEARLY_WORST * worst].sum(axis=1) / self.sizes
             )
             total = per_node @ self.sizes
-            chosen = per_node >= total / self.sizes.sum() * WORTH_DOUBLING
             order = np.argsort(-per_node)
-            counts = self.count + SCRAMBLES * np.cumsum((self.sizes * chosen)[order])
-            chosen[order] &= counts <= most
-            if not per_node @ (self.sizes * chosen) > LEAST_GAIN * total:
+            order = order[self.count + SCRAMBLES * self.sizes[order] <= most]
+            order = order[self.count + SCRAMBLES * np.cumsum(self.sizes[order]) <= most]
+            gains = np.cumsum((per_node * self.sizes)[order])
+            if not (len(order) and gains[-1] > LEAST_GAIN * total):
                 break
+            last = order[np.argmax(gains > LEAST_GAIN * total)]
+            chosen = np.zeros(len(per_node), bool)
+            chosen[order] = per_node[order] >= WORTH_DOUBLING * per_node[last]
             self.extend(self.sizes * (1 + chosen))
 
     def refine_adapted(self, aim: float, most: float) -> None:

@@ -135,26 +135,39 @@ class TriangularMap:
 
     def forward(self, u: np.ndarray) -> np.ndarray:
         """Carry points (d, n) of the unit cube to the coordinates of the density."""
+        return self.sample(u)[0]
+
+    def sample(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The points of `forward`, and their `log_density`, which here costs little more."""
         k, y = len(self.discrete), np.empty(u.shape)
+        logs, heights = (
+            np.full(u.shape[1], -np.log(self.lower.diagonal()[k:]).sum()),
+            np.ones(u.shape[1]),
+        )
         terms = _Terms(*u.shape) if self.coefficients else None
         integers = [table.quantile(row) for table, row in zip(self.discrete, u)]
         for j, axis in enumerate(self.order):
             if j < k:
                 y[j] = (integers[j] - self.centre[j] - self.lower[j, :j] @ y[:j]) / self.lower[j, j]
             else:
-                y[j] = self.marginals.quantile(j - k, u[j])
+                y[j], height = self.marginals.quantile(j - k, u[j])
+                heights *= height
             if terms and self.coefficients:
                 if j >= k:
                     mean, scale = (rows[j - k] for rows in self.coefficients)
-                    log_scale = scale[: 1 + 4 * j] @ terms.scale[: 1 + 4 * j]
-                    y[j] *= np.exp(log_scale.clip(-WIDEST, WIDEST))
+                    log_scale = (scale[: 1 + 4 * j] @ terms.scale[: 1 + 4 * j]).clip(
+                        -WIDEST, WIDEST
+                    )
+                    logs -= log_scale
+                    y[j] *= np.exp(log_scale)
                     y[j] += mean[: _first_term(j)] @ terms.mean[: _first_term(j)]
                 terms.add(j, y[j], self.axes[axis].kind)
         centre, cov_sqrt = self.affine()
         points = cov_sqrt @ y + centre[:, None]
-        for axis, row in zip(self.order, integers):
+        for table, axis, row in zip(self.discrete, self.order, integers):
             points[axis] = row
-        return points
+            logs += table.log_density(row)
+        return points, logs + np.log(heights)
 
     def _terms(self, y: np.ndarray) -> _Terms:
         """The regressors at whitened points. All the maps over the same axes have the same."""
