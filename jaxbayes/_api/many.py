@@ -1,7 +1,7 @@
 """Many data sets at once.
 
-Those of one structure share a trace, a kernel and any derivatives. With a few parameters, they go
-through the solver as one batch. With more, each is fitted just as it would be alone.
+Those of one structure share a trace, a kernel and any derivatives. With up to a dozen parameters, they
+go through the solver as one batch. With more, each is fitted just as it would be alone.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from jaxbayes._api.posterior import Posterior
-from jaxbayes._core.limits import FEW
+from jaxbayes._core.limits import FEW, MOST_PARAMETERS
 from jaxbayes._inference import checks, summary, text
 from jaxbayes._inference.arrays import site_rows
 from jaxbayes._inference.fitted import FittedModel, fit_target
@@ -21,6 +21,7 @@ from jaxbayes._model.target import Stack, Target
 from jaxbayes._model.tracing import frames
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
+from jaxbayes._search.global_search import SEARCH_COST
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solver.methods import parameter_quantiles
 from jaxbayes._solver.problems import Tick
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 
 BATCH = 1024
 """Data sets that are solved together: enough to spread the overheads, in little memory."""
+WIDE_BATCH = 12, 64
+"""The fewest and the most of them, past a few parameters. Such a batch gains only in the search,
+so fewer would not repay the compiling of its kernels."""
 
 Result = Posterior | JaxBayesError
 
@@ -273,13 +277,19 @@ def solve_many(
 
 
 def _batches(targets: dict[Any, Any]) -> Iterator[_Batch]:
-    """Only the rules for a few parameters gain from a batch."""
     groups: dict[Hashable, list[Any]] = {}
     for key, target in targets.items():
-        if isinstance(target, Target) and len(target.axes) <= FEW:
+        if isinstance(target, Target) and _suits_batch(target):
             groups.setdefault(target.staged.structure, []).append(key)
     for group in groups.values():
         count = len(group)
-        for part in np.array_split(np.arange(count), -(-count // BATCH)) if count > 1 else ():
+        fewest, most = (2, BATCH) if len(targets[group[0]].axes) <= FEW else WIDE_BATCH
+        for part in np.array_split(np.arange(count), -(-count // most)) if count >= fewest else ():
             keys = [group[i] for i in part]
             yield _Batch(Stack([targets[key] for key in keys]), keys)
+
+
+def _suits_batch(target: Target) -> bool:
+    """A costly density is searched sooner alone, on a subsample of its rows."""
+    d = len(target.axes)
+    return d <= FEW or (d <= MOST_PARAMETERS and target.cost <= SEARCH_COST)

@@ -39,7 +39,7 @@ def noise(staged: Staged, points: np.ndarray) -> np.ndarray:
         value = operation(x)(*args)
         if x.spec.rounds == "never" or not np.issubdtype(value.dtype, np.floating):
             return value
-        error = sizes * rng.choice([-1.0, 1.0], value.shape[:-1] + sizes.shape)
+        error = np.copysign(sizes, rng.random(value.shape[:-1] + sizes.shape) - 0.5)
         if x.spec.rounds == "unless integers":
             parts = [value, *args] if x.op in ELEMENTWISE else [value]
             error = error * ~np.all(np.broadcast_arrays(*map(_is_integer, parts)), axis=0)

@@ -327,10 +327,10 @@ class Predictor:
         )
 
     def _simulated_rows(self, name: str, members: np.ndarray, q: np.ndarray) -> Estimate:
-        rng = np.random.default_rng(0)
+        rule = self.fitted.for_table(len(members)).solution.rule
 
-        def draw(n: int) -> np.ndarray:
-            points = self.fitted.for_table(len(members)).solution.rule.draw_for_means(n, rng)
+        def draw(n: int, rng: np.random.Generator) -> np.ndarray:
+            points = rule.draw_for_means(n, rng)
             return simulate(self.predictive, points, rng, [name])[name].reshape(n, -1)[:, members]
 
         return simulated_rows(draw, lambda row: self._joint(name, int(members[row])), q)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.qmc import CONFIDENCE
+from jaxbayes._numerics.threads import in_threads
 from jaxbayes._univariate.base import QUANTILE_ALLOWANCE, Distribution
 
 BATCHES, BATCH = 32, 2**15
@@ -24,17 +25,21 @@ ALIKE = 0.1
 
 
 def simulated_rows(
-    draw: Callable[[int], np.ndarray], exact: Callable[[int], Distribution | None], q: np.ndarray
+    draw: Callable[[int, np.random.Generator], np.ndarray],
+    exact: Callable[[int], Distribution | None],
+    q: np.ndarray,
 ) -> Estimate:
-    """Rows (k, 2 + len(q)) from ``draw(n)``, which is (n, k). Those that fall short are NaN."""
-    batches = []
-    for _ in range(BATCHES):
-        x = np.sort(draw(BATCH).T.astype(float, order="C"), axis=1)
+    """Rows (k, 2 + len(q)) from ``draw(n, rng)``, which is (n, k). Those that fall short are NaN."""
+
+    def statistics(rng: np.random.Generator) -> list[np.ndarray]:
+        x = np.sort(draw(BATCH, rng).T.astype(float, order="C"), axis=1)
         at = np.rint(q * BATCH - 0.5).astype(int)
         squares = (x - (mean := x.mean(axis=1))[:, None]) ** 2
         variance = squares.mean(axis=1)
         fourth = np.einsum("kn,kn->k", squares, squares)  # BLAS would wait for its threads
-        batches.append([mean, variance, *x[:, at].T, fourth / variance**2])
+        return [mean, variance, *x[:, at].T, fourth / variance**2]
+
+    batches = list(in_threads(statistics, np.random.default_rng(0).spawn(BATCHES)))
     *table, kurtosis = np.mean(batches, axis=0)
     rows, errors = np.array(table), np.std(batches, axis=0, ddof=1)[:-1] / BATCHES**0.5
     rows[1] = sd = np.sqrt(rows[1])

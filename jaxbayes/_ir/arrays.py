@@ -75,7 +75,7 @@ def along_axis(method: str) -> Callable[..., Any]:
 
 
 def total(xp: Any, x: "Node", a: Any) -> Any:
-    if xp is np and x.size == 1 and a.size > _LONG_SUM:
+    if xp is np and x.size == 1 and math.prod(a.shape[:-2]) > _LONG_SUM:
         # NumPy sums pairwise only along a contiguous axis.
         flat = np.ascontiguousarray(a.reshape(-1, math.prod(a.shape[-2:])).T)
         return flat.sum(axis=1).reshape(x.shape + a.shape[-2:])

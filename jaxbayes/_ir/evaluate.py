@@ -13,9 +13,6 @@ Inputs = Mapping[Node, np.ndarray]
 Semantics = Callable[[Node], Callable[..., Any]]
 """Gives the function from the values of a node's arguments to its own."""
 
-_WORTH_FREEING = 64
-"""A value with more elements than this for each point is dropped after its last use."""
-
 
 def operation(x: Node) -> Callable[..., Any]:
     """The NumPy function from the values of a node's arguments to its own."""
@@ -45,12 +42,13 @@ class Interpreter:
             (place[x], x) for x in order if (x in given or not x.args) and x.op != "const"
         ]
         self._outputs = [place[x] for x in outputs]
+        # An array is dropped after its last use, so that the next takes its place in the cache.
         self._steps = [
             (
                 place[x],
                 semantics(x),
                 [place[arg] for arg in x.args],
-                [place[arg] for arg in x.args if last_use[arg] is x and arg.size > _WORTH_FREEING],
+                [place[arg] for arg in x.args if last_use[arg] is x and arg.size > 1],
             )
             for x in order
             if x.args and x not in given

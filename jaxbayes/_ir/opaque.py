@@ -23,6 +23,8 @@ _WHILE_STEPS = 30
 """A guess at the steps of a while loop. Like every cost, it only sizes tiles."""
 _FUSED_NS = 0.2
 """The cost of an element within a loop, where XLA fuses the arithmetic across the points."""
+_ONE_BY_ONE = 64
+"""A solver takes so few points one at a time, for which it compiles in half the time."""
 _MATRIX_PRIMITIVES = ("cholesky", "triangular_solve", "lu", "eigh", "svd", "qr")
 
 
@@ -97,6 +99,12 @@ class Opaque:
     def eager(self, *values: Any) -> list[Any]:
         """The results for NumPy values. Points are padded to 64, 512, ..., so few compile."""
         points = batch_shape(values)[1]
+        if self.has_limit and 1 < points <= _ONE_BY_ONE and all(map(is_native, self.results)):
+            each = (
+                self.eager(*(v if v.shape[-1] == 1 else v[..., [i]] for v in values))
+                for i in range(points)
+            )
+            return [np.concatenate(parts, axis=-1) for parts in zip(*each)]
         extra = 0 if points == 1 else 8 ** max(2, -(-(points - 1).bit_length() // 3)) - points
         padded = [
             v if v.shape[-1] == 1 else np.pad(v, [(0, 0)] * (v.ndim - 1) + [(0, extra)], "edge")

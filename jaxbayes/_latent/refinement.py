@@ -57,7 +57,8 @@ GEOMETRIC = 4.0
 at a kink. What is left is then up to twice what the last level removed."""
 SMOOTH_LEVELS = 4
 """Three axes that take more grids for three digits have a curved ridge, on which two grids may
-agree by luck. So their distance is doubled, and no less than half the aim is claimed."""
+agree by luck. So their distance is doubled, unless a third agrees too, and no less than half the aim
+is claimed."""
 BADLY_CUT = 0.03
 """A grid that has cut off this share of a tail is redone at the same step, and judges no other."""
 TAIL_AIM, TRIM, GROWTH = 10.0, 0.3, 2.0
@@ -65,7 +66,7 @@ TAIL_AIM, TRIM, GROWTH = 10.0, 0.3, 2.0
 step, as no aliasing estimate needs protecting. A grid that is short of the search's reach grows."""
 SKIPPED_SHARE = 1e-2
 """Of the aim: what the nodes that are skipped may hold between them."""
-WORTH_SKIPPING = 1e7
+WORTH_SKIPPING = 1.5e6
 """Nanoseconds of evaluation below which a grid is evaluated in full."""
 SURPRISE = 5.0
 """Nats above the skipped nodes at which a node next to them shows that they may matter."""
@@ -155,7 +156,7 @@ def levels(
         last_aliasing, aliasing = aliasing, float(sizes @ [s.aliasing[0] for s in sums]) / 2
         error = distance * (2 if distance > last_distance / GEOMETRIC else 1)
         if d == FEW and aim >= 10**-LEAST_DIGITS and attempt >= SMOOTH_LEVELS:
-            error = max(2 * distance, min(aim / 2, last_distance))
+            error = float(np.clip(last_distance, distance, max(2 * distance, aim / 2)))
         error = level.error + truncation + max(error, kinked * aliasing)
         covered = _covers(grids, search)
         yield level._replace(error=error if covered else np.inf)
@@ -187,14 +188,17 @@ def _evaluate(
 ) -> tuple[OuterSums, list[np.ndarray]]:
     """The answers without the outer error, and the influence of each node of each grid."""
     theta = [grid.points()[:, 0] for grid in grids]
-    log_volumes = [
-        unit_nodes(grid.shape)[1] + np.linalg.slogdet(grid.cov_sqrt)[1] + _log_shares(modes, x)[i]
-        for i, (grid, x) in enumerate(zip(grids, theta))
-    ]
+    cells = np.hstack([unit_nodes(x.shape)[1] + np.linalg.slogdet(x.cov_sqrt)[1] for x in grids])
+    owner = np.repeat(np.arange(len(grids)), [x.shape[1] for x in theta])
     logs, wanted, floor = map(np.concatenate, zip(*predictions))
-    points, volumes, influence = np.hstack(theta), np.concatenate(log_volumes), np.zeros(len(logs))
+    points, influence = np.hstack(theta), np.zeros(len(logs))
+
+    def with_volumes(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        at = points.compress(chosen, axis=1)
+        return at, cells[chosen] + _log_shares(modes, at, owner[chosen])
+
     for final in (False, True):
-        summed = sum_moments(density, scales, points[:, wanted], volumes[wanted])
+        summed = sum_moments(density, scales, *with_volumes(wanted))
         log_evidence = float(logsumexp(summed.log_weights))
         logs[wanted] = summed.log_weights - log_evidence
         # A poor prediction can skip a ridge, and would then go on predicting that it is not there.
@@ -202,7 +206,8 @@ def _evaluate(
         if final or wanted.all() or not (front := _beside(grids, found) & ~wanted).any():
             break
         while front.any():
-            logs[front] = density.log_density(points[:, front]) + volumes[front] - log_evidence
+            at, log_volumes = with_volumes(front)
+            logs[front] = density.log_density(at) + log_volumes - log_evidence
             wanted |= front
             front = _beside(grids, front & (logs > floor)) & ~wanted
     # A moment that has just been found to diverge must not lead the next grid into its tail.
@@ -222,20 +227,24 @@ def _beside(grids: list[TrapezoidGrid], marked: np.ndarray) -> np.ndarray:
     parts = np.split(marked, np.cumsum([np.prod(grid.shape.counts) for grid in grids])[:-1])
     result = []
     for grid, part in zip(grids, parts):
-        cube = np.pad(part.reshape(grid.shape.counts), 1)
-        moved = [np.roll(cube, step, axis) for axis in range(cube.ndim) for step in (-1, 0, 1)]
-        result.append(np.any(moved, axis=0)[(slice(1, -1),) * cube.ndim].ravel())
+        cube = part.reshape(grid.shape.counts)
+        grown = cube.copy()
+        for axis in range(cube.ndim):
+            old, new = np.moveaxis(cube, axis, 0), np.moveaxis(grown, axis, 0)
+            new[1:] |= old[:-1]
+            new[:-1] |= old[1:]
+        result.append(grown.ravel())
     return np.concatenate(result)
 
 
-def _log_shares(modes: Modes, points: np.ndarray) -> np.ndarray:
-    """The partition of unity (modes, n): each mode's share of a mixture of Gaussians in t."""
+def _log_shares(modes: Modes, points: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    """The partition of unity: the share of each point's mode in a mixture of Gaussians in t."""
     if len(modes.problem) == 1:
-        return np.zeros((1, 1))
+        return np.zeros(1)
     inverse = whiten(modes.cov_sqrt, np.eye(len(points)))
     t = unstretch(inverse @ (points - modes.point[:, :, None]))
     logs = modes.log_density[:, None] - (t * t).sum(axis=1) / 2
-    return logs - logsumexp(logs)
+    return logs[owner, np.arange(len(owner))] - logsumexp(logs)
 
 
 def _predict(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxbayes._core.density import Density, Family, Function
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.monte_carlo import Diagnostics
+from jaxbayes._numerics.qmc import CONFIDENCE
 from jaxbayes._numerics.samples import WeightedSample
 from jaxbayes._search.modes import Modes
 from jaxbayes._solution.quantity import Quantity
@@ -54,6 +55,13 @@ class Replicates(NamedTuple):
     complete: bool
     """Whether they are enough to have met a thin tail, so that their spread can be relied on."""
 
+    def mean(self, values: np.ndarray) -> Estimate:
+        """The means of k quantities, from their values (k, ...) at the points."""
+        sums = np.einsum("krn,rn->kr", values.reshape(-1, *self.weights.shape), self.weights)
+        mean = sums.sum(axis=1)
+        spread = (sums - mean[:, None] * self.weights.sum(axis=1)).std(axis=1, ddof=1)
+        return Estimate(mean, CONFIDENCE * np.sqrt(len(self.weights)) * spread)
+
 
 class Leverages(NamedTuple):
     """Outer nodes with Gaussian effects at their means, and three arrays (rows, nodes) there."""
@@ -85,6 +93,10 @@ class Rule(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def with_density(self, density: Density) -> "Rule":
+        """The same rule, which evaluates an equal density by other means."""
+        return replace(self, density=density)
 
     @property
     def goal(self) -> float:

@@ -17,7 +17,6 @@ from jaxbayes._core.limits import check_draws
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
-from jaxbayes._numerics.qmc import CONFIDENCE
 from jaxbayes._numerics.samples import WeightedSample, resample
 from jaxbayes._solution.quantity import Quantity
 from jaxbayes._solution.rule import Draws, Integral, Rule
@@ -86,7 +85,7 @@ class Solution:
 
     def with_density(self, density: Density) -> "Solution":
         """The same solution, which evaluates an equal density by other means."""
-        return replace(self, rule=replace(self.rule, density=density))
+        return replace(self, rule=self.rule.with_density(density))
 
     @ignore_fp_errors
     def extended(self, density: Density, factorisation: Factorisation) -> "Solution":
@@ -340,16 +339,13 @@ class Solution:
         That is all that a search for a quantile needs.
         """
         result, left = np.full(len(levels), np.nan), np.arange(len(levels))
-        for points, weights, complete in self.rule.replicates():
+        for sample in self.rule.replicates():
+            points, weights, complete = sample
             flat, unseen = points.reshape(len(points), 1, -1), UNSEEN_NODES / weights.size
             share = min(1.0, max(weights.size / AMPLE_NODES, LEAST_SHARE))
             for block in blocks(len(left), 4 * VALUES_AT_ONCE, weights.size):
                 rows = left[block]
-                values = columns(flat, rows).reshape(len(rows), *weights.shape)
-                sums = np.einsum("krn,rn->kr", values, weights)
-                mean = sums.sum(axis=1)
-                spread = (sums - mean[:, None] * weights.sum(axis=1)).std(axis=1, ddof=1)
-                error = CONFIDENCE * np.sqrt(len(weights)) * spread
+                mean, error = sample.mean(columns(flat, rows))
                 known = np.abs(mean - levels[rows]) > error + unseen
                 known |= complete & (error <= share * allowed[rows])
                 result[rows[known]] = mean[known]

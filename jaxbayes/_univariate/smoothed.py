@@ -140,7 +140,9 @@ def _score_errors(
     below = np.bincount(cell, mass, SCRAMBLES * len(counts)).reshape(-1, SCRAMBLES).cumsum(axis=0)
     variance = (below[:-1] / below[-1]).var(axis=1, ddof=1) / SCRAMBLES / _normal_density(z) ** 2
     centres = z[::NOISE_STRIDE]
-    kernel = _normal_density((z[:, None] - centres) / NOISE_BANDWIDTH)
+    kernel = _normal_density(
+        ((z[:, None] - centres) / NOISE_BANDWIDTH).clip(-30, 30)
+    )  # no underflow
     return np.sqrt(np.interp(z, centres, np.minimum(variance, 1) @ kernel / kernel.sum(axis=0)))
 
 

@@ -5,6 +5,7 @@ do, as for a rare event or a steep tail, the proposal is adapted to that questio
 """
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -99,10 +100,10 @@ def _adapted(
     extrapolate(sums, tails, aim)
     error = sums.error + float(np.median(rounding_at(density, tails.modes())))
     integral = Integral(sums.log_evidence, sums.mean, sums.scale, error)
-    sums.nodes.density = tails.density = uncounted
-    return ImportanceRule(
-        uncounted, integral, aim, budget_factor, sums.nodes, sums.sizes, tails, budget_factor > 1
+    rule = ImportanceRule(
+        density, integral, aim, budget_factor, sums.nodes, sums.sizes, tails, budget_factor > 1
     )
+    return rule.with_density(uncounted)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +121,11 @@ class ImportanceRule(Rule):
     @property
     def method(self) -> str:
         return "quasi-Monte Carlo importance sampling"
+
+    def with_density(self, density: Density) -> "ImportanceRule":
+        sample, tails = copy(self.sample), copy(self.tails)
+        sample.density = tails.density = density
+        return replace(self, density=density, sample=sample, tails=tails)
 
     @cached_property
     def modes(self) -> Modes:
@@ -307,17 +313,17 @@ class ImportanceRule(Rule):
             return atoms
         sizes, most = self._at_most(MOST_SORTED), 2 * MOST_LISTED * self.budget_factor
         most = min(self._affordable, most)
+        near = self.goal * (settings.NEAR_FOR_CDF if self.budget_factor == 1 else 1)
         while True:
             spline = ScoreSpline(*self._values(quantity.function, sizes))
             count = SCRAMBLES * sizes.sum()
-            aim = self._enough(settings.ENOUGH_FOR_CDF)
-            if spline.error <= aim:
-                aim = self._enough(settings.NEAR_FOR_CDF * self.goal)
-                most = min(most, self._quickly_affordable)
+            aim = max(self._enough(settings.ENOUGH_FOR_CDF), near)
+            if spline.error <= aim and not self.patient:
+                aim, most = near, min(most, self._quickly_affordable)
             if not (spline.error > aim and 2 * count < most):
                 return Smoothed(spline, quantity.support(spline.seen))
-            growth = min(forecast(count, spline.error, aim), most) / count
-            sizes = sizes * 2 ** max(int(np.log2(growth)), 1)
+            wanted = np.rint(np.log2(forecast(1, spline.error, aim)))
+            sizes = sizes * 2 ** max(int(min(wanted, np.log2(most / count))), 1)
 
     def _atoms(self, quantity: Quantity) -> Discrete | None:
         """The table of a quantity that is an integer, or that is seen to take few values."""

@@ -12,11 +12,10 @@ import numpy as np
 
 from jaxbayes._core.density import Function
 from jaxbayes._core.factorisation import Factorisation
-from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.blas import single_blas_thread
 from jaxbayes._numerics.calibration import Subsampler
 from jaxbayes._numerics.estimate import Estimate
-from jaxbayes._numerics.qmc import CONFIDENCE, SCRAMBLES
+from jaxbayes._numerics.qmc import SCRAMBLES
 from jaxbayes._numerics.samples import WeightedSample
 from jaxbayes._search.modes import Modes
 from jaxbayes._solution.quantity import Quantity
@@ -32,8 +31,8 @@ ACCEPTED = {256: 2.0, 1024: 4.0}
 """By the size of each sample: the error of a mean, at four standard errors, in units of the aim."""
 LAST_ACCEPTED = 7.0
 """The same on all the nodes of a hierarchy, for which a finer rule may take seconds."""
-STEP = 512
-"""The points of each sample at which a function is evaluated at once."""
+STEP = 8192
+"""The points at which a function is evaluated at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,25 +100,26 @@ class SubsampleRule(Rule):
             yield self._sample(size), allowed
         if self.factorisation:
             yield self._source, LAST_ACCEPTED
+        elif len(self._source.weights) == SCRAMBLES:
+            yield self._source, max(ACCEPTED.values())
 
     def expect(self, function: Function) -> Estimate:
         """A mean that they leave in doubt has an infinite error."""
-        count = len(function(self.base.bulk[:, :1]))
-        mean, error = np.zeros(count), np.full(count, np.inf)
+        count = len(function(self.base.bulk[:, :2]))
+        result = Estimate(np.zeros(count), np.full(count, np.inf))
         left = np.setdiff1d(np.arange(count), self.base.rule.with_remote_modes(function))
         if exact := self.exact_subspace(function):
             left = np.setdiff1d(left, probes.not_finite(*exact))
-        for (points, weights, _), allowed in self._for_means():
-            sums = sizes = np.zeros(1)
-            for part in blocks(weights.shape[1], STEP):
-                terms = function(points[..., part])[left] * weights[:, part]
-                sums, sizes = sums + terms.sum(axis=2), sizes + np.abs(terms).sum(axis=(1, 2))
-            spread = (sums / weights.sum(axis=1)).std(axis=1, ddof=1) / np.sqrt(SCRAMBLES)
-            met = CONFIDENCE * spread <= allowed * self.goal * sizes
-            mean[left[met]], error[left[met]] = sums[met].sum(axis=1), CONFIDENCE * spread[met]
+        for sample, allowed in self._for_means() if len(left) else ():
+            flat = sample.points.reshape(len(sample.points), -1)
+            pieces = np.split(flat, range(STEP, flat.shape[1], STEP), axis=1)
+            values = np.hstack([function(piece)[left] for piece in pieces])
+            mean, error = sample.mean(values)
+            met = error <= allowed * self.goal * (np.abs(values) @ np.abs(sample.weights.ravel()))
+            result.value[left[met]], result.error[left[met]] = mean[met], error[met]
             if not len(left := left[~met]):
                 break
-        return Estimate(mean, error)
+        return result
 
     def restrict(self, event: Function, function: Function) -> Estimate:
         return self.finer().restrict(event, function)
