@@ -1,9 +1,10 @@
 """A target with its solution and the options of its fit, which every later answer follows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxbayes._model.labels import Labels
 from jaxbayes._model.target import Target
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.samples import logsumexp
+from jaxbayes._solution.rule import Replicates
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solver.problems import Tick
 from jaxbayes._solver.requested import Options, solve_as_asked, solve_each_as_asked
@@ -22,6 +24,8 @@ from jaxbayes._solver.solve import for_tables, is_slow_with_table, subsampled, s
 from jaxbayes._univariate.base import Distribution
 from jaxbayes.errors import AccuracyError, JaxBayesError
 
+SUBSAMPLES = 2
+"""The sizes of calibrated subsample that are complete. Any further sample is far larger."""
 WORST_FROM_DRAWS = 1.0
 """A mean over fixed draws is given with its error, unless that is as large as the quantity."""
 
@@ -89,6 +93,11 @@ class FittedModel:
         if self.tol or not suits_subsamples(self.solution, rows):
             return self.for_table(rows)
         return self._subsampled
+
+    def subsamples(self) -> Iterator[Replicates]:
+        """Ever larger samples of the parameters, of a few thousand points."""
+        samples = (x for x in self._subsampled.solution.rule.replicates() if x.complete)
+        return islice(samples, SUBSAMPLES)
 
     @cached_property
     def _subsampled(self) -> "FittedModel":

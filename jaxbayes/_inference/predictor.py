@@ -9,7 +9,8 @@ An element takes the first of these methods that suits it.
 4. The element, with whatever else is unknown upstream of it, becomes a parameter of a joint fit.
 5. Last, it is estimated from draws, with their Monte Carlo error.
 
-A table of many elements that would each take the fourth is simulated instead.
+A table of many elements that would each take the fourth comes instead from their predictive
+densities on a grid or, if something upstream is unknown, from simulation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ import numpy as np
 
 from jaxbayes._core.limits import FEW, MOST_PARAMETERS, MOST_SHARED
 from jaxbayes._inference import derived, summary
+from jaxbayes._inference.density_rows import density_rows
 from jaxbayes._inference.fitted import FittedModel
 from jaxbayes._inference.marginal import Marginal
 from jaxbayes._inference.predictive_mixture import (
@@ -27,7 +29,8 @@ from jaxbayes._inference.predictive_mixture import (
     SHORT_TABLE,
     PredictiveMixtures,
 )
-from jaxbayes._inference.simulated_rows import LEAST_TAIL, simulated_rows
+from jaxbayes._inference.replicated_rows import LEAST_TAIL, confirmed
+from jaxbayes._inference.simulated_rows import simulated_rows
 from jaxbayes._model.predictions.faults import with_inputs
 from jaxbayes._model.predictions.joint import PREDICTED, joint_target
 from jaxbayes._model.predictions.outcomes import PredictiveModel, predictive_models
@@ -65,6 +68,8 @@ quantiles."""
 MOST_TABULATED, CHEAP_DRAW = 256, 2e3
 """A table is simulated only for a site of up to this size, which bounds the memory of a batch, and
 a density of under so many nanoseconds, as each draw may take a few evaluations."""
+DENSITIES_AT_ONCE = 32
+"""The rows whose densities are found on their grids together, which bounds the memory."""
 SMOOTHING = 0.3
 """A smaller share of the spread leaves steps between the nodes of a grid."""
 SUMMED_ROUNDING = 1e-12
@@ -168,7 +173,7 @@ class Predictor:
             & (self.fitted.solution.refinable)
         )
 
-    def _joint(self, name: str, member: int) -> Distribution | None:
+    def _joint(self, name: str, member: int, rough: bool = False) -> Distribution | None:
         fitted = self.fitted
         room = MOST_PARAMETERS - len(fitted.target.axes)
         if groups := fitted.solution.factorisation:
@@ -178,9 +183,9 @@ class Predictor:
             return None
         # A trapezoid grid can keep the fit's aim in one more dimension than it is chosen for.
         one_more = len(target.axes) == FEW + 1 and all(x.kind != "integer" for x in target.axes)
-        for tol in (fitted.aim, fitted.tol) if one_more else (fitted.tol,):
+        for smooth in (True, False) if one_more and not rough else (False,):
             try:
-                joint = solve(target, tol=tol)
+                joint = solve(target, tol=fitted.aim if smooth else fitted.tol, smooth=smooth)
             except (AccuracyError, TooManyParametersError, ImproperPosteriorError):
                 # The posterior is proper, so the outcome has only outrun the range of its axis.
                 continue
@@ -276,6 +281,8 @@ class Predictor:
         self.check(name, site, members)
         if self._is_fitted_scalar(name):
             return table
+        if self._has_only_density(site) and self._may_be_sampled(members, q):
+            return self._density_rows(name, site, members, q)
         noisy = np.zeros(len(members), bool)
         if "log_prob" in site.aspects:
             noisy = site.smoothing(members) > SMOOTHING
@@ -309,17 +316,46 @@ class Predictor:
             return self._mixture_rows(name, site, members, q)
         return summary.blank(len(members), q)
 
+    def _may_be_sampled(self, members: np.ndarray, q: np.ndarray) -> bool:
+        """Whether these rows are many, and may come from a sample of the parameters."""
+        fitted = self.fitted
+        return bool(
+            len(members) >= MANY_ROWS
+            and 0 < len(fitted.target.axes) <= MOST_PARAMETERS
+            and not fitted.tol
+            and fitted.solution.refinable
+            and np.isfinite(fitted.solution.sd).all()
+            and min(q.min(), 1 - q.max()) >= LEAST_TAIL
+        )
+
+    @staticmethod
+    def _has_only_density(site: PredictiveMixtures) -> bool:
+        """Whether a continuous outcome lacks a CDF or moments."""
+        aspects = site.aspects.keys()
+        lacking = "log_prob" in aspects and not {"log_cdf", "variance"} <= aspects
+        return lacking and not (site.discrete or "atom" in aspects)
+
+    def _density_rows(
+        self, name: str, site: PredictiveMixtures, members: np.ndarray, q: np.ndarray
+    ) -> Estimate:
+        parts = [
+            density_rows(site, members[block], q, self.fitted.subsamples())
+            for block in blocks(len(members), DENSITIES_AT_ONCE)
+        ]
+        table = Estimate(*map(np.concatenate, zip(*parts)))
+        if not site.moving and np.isfinite(site.support(members)).all():  # no moment can diverge
+            return confirmed(table, lambda row: None)
+        return confirmed(table, lambda row: self._joint(name, int(members[row]), rough=True))
+
     def _worth_simulating(self, name: str, members: np.ndarray, q: np.ndarray) -> bool:
         """Whether each element would take a joint fit of many axes, and draws are far cheaper."""
         fitted, site = self.fitted, self.predictive.sites[name]
         return bool(
-            MANY_ROWS <= len(members) <= np.prod(site.shape) <= MOST_TABULATED
-            and FEW <= len(fitted.target.axes) <= MOST_PARAMETERS
+            self._may_be_sampled(members, q)
+            and len(members) <= np.prod(site.shape) <= MOST_TABULATED
+            and len(fitted.target.axes) >= FEW
             and fitted.target.cost < CHEAP_DRAW
-            and not (fitted.tol or site.discrete)
-            and fitted.solution.refinable
-            and np.isfinite(fitted.solution.sd).all()
-            and min(q.min(), 1 - q.max()) >= LEAST_TAIL
+            and not site.discrete
             and self.predictive.problems == 1
             and self.predictive.can_draw(name)
             and not any(self._mixtures_of(name, member) for member in members.tolist())
@@ -333,7 +369,8 @@ class Predictor:
             points = rule.draw_for_means(n, rng)
             return simulate(self.predictive, points, rng, [name])[name].reshape(n, -1)[:, members]
 
-        return simulated_rows(draw, lambda row: self._joint(name, int(members[row])), q)
+        table = simulated_rows(draw, q)
+        return confirmed(table, lambda row: self._joint(name, int(members[row]), rough=True))
 
     def _mixture_rows(
         self, name: str, site: PredictiveMixtures, members: np.ndarray, q: np.ndarray

@@ -57,8 +57,8 @@ GEOMETRIC = 4.0
 at a kink. What is left is then up to twice what the last level removed."""
 SMOOTH_LEVELS = 4
 """Three axes that take more grids for three digits have a curved ridge, on which two grids may
-agree by luck. So their distance is doubled, unless a third agrees too, and no less than half the aim
-is claimed."""
+agree by luck. So their distance is doubled, unless a third agrees too, and no less than half the
+aim is claimed."""
 BADLY_CUT = 0.03
 """A grid that has cut off this share of a tail is redone at the same step, and judges no other."""
 TAIL_AIM, TRIM, GROWTH = 10.0, 0.3, 2.0

@@ -51,8 +51,8 @@ LARGE, LARGE_AIM = 150_000, DRAWS_CDF_ERROR
 """On a grid of three axes with more nodes than LARGE, the crossings of a function of several take a
 second, and each value of a fresh integral many. By default they stop at LARGE_AIM."""
 SAMPLED_AIM, MANY_SIBLINGS = 1e-3, 8
-"""On such a grid, a function whose crossings fall short is read off a sample, if that comes near this
-error. So is each element of an array that has so many."""
+"""On such a grid, a function whose crossings fall short is read off a sample, if that comes near
+this error. So is each element of an array that has so many."""
 
 
 class Crossings(NamedTuple):

@@ -50,7 +50,7 @@ class Method(NamedTuple):
     """The largest error that is accepted."""
 
 
-def choose(problems: Problems, tol: float | None) -> list[Method]:
+def choose(problems: Problems, tol: float | None, smooth: bool = False) -> list[Method]:
     """The methods to try in turn, each on the problems that those before it did not solve."""
     if tol and tol < LEAST_TOL:
         raise AccuracyError(f"float64 cannot reach tol={tol:g}. Ask for {LEAST_TOL:g} or more.")
@@ -86,6 +86,8 @@ def choose(problems: Problems, tol: float | None) -> list[Method]:
     trial = Method(partial(structure.on_trial, _integrate_hyperparameters), tol or aim, limit)
     methods = [*map(on_grids, exact), trial] if len(axes) > FEW else []
     rules = _rules_for(axes, tol or aim)
+    if smooth:
+        return methods + [rule(name, aim) for name in rules if name == "trapezoid"]
     methods += [rule(name, aim) for name in rules]
     # Scattered points give fewer digits, but need not trace a shape that is too intricate.
     continuous = sum(axis.kind != "integer" for axis in axes)

@@ -26,9 +26,11 @@ WORST_FOR_TABLE = 5e-3
 """The largest error of that sample, at four standard errors, which still leaves three digits."""
 
 
-def solve(target: Target, *, tol: float | None = None, tick: Tick | None = None) -> Solution:
-    """The solution of one target."""
-    (result,) = solve_each(target, tol=tol, tick=tick)
+def solve(
+    target: Target, *, tol: float | None = None, tick: Tick | None = None, smooth: bool = False
+) -> Solution:
+    """The solution of one target. With ``smooth``, it is refused unless trapezoid grids serve."""
+    (result,) = solve_each(target, tol=tol, tick=tick, smooth=smooth)
     if isinstance(result, JaxBayesError):
         raise result
     return result
@@ -36,13 +38,17 @@ def solve(target: Target, *, tol: float | None = None, tick: Tick | None = None)
 
 @ignore_fp_errors
 def solve_each(
-    target: Target | Stack, *, tol: float | None = None, tick: Tick | None = None
+    target: Target | Stack,
+    *,
+    tol: float | None = None,
+    tick: Tick | None = None,
+    smooth: bool = False,
 ) -> list[Solution | JaxBayesError]:
     """The solution of each problem of a batch, or the reason why it has none."""
     problems = Problems(target, TOL_BUDGET_FACTOR if tol else 1.0, tick)
     results: dict[int, Solution | JaxBayesError] = {}
     left = set(range(target.count))
-    for method in choose(problems, tol):
+    for method in choose(problems, tol, smooth):
         if not left:
             break
         for problem, rule in method.solve(problems, np.array(sorted(left)), method.aim):
@@ -57,7 +63,8 @@ def solve_each(
                 results[problem] = _accepted(problems, problem, rule, method.limit, tol)
             elif isinstance(rule, JaxBayesError) and problem not in results:
                 results[problem] = _explained(problems, problem, rule, method.aim)
-    return [results[problem] for problem in range(target.count)]
+    unsuited = AccuracyError("The posterior is not smooth enough for a trapezoid grid.")
+    return [results.get(problem, unsuited) for problem in range(target.count)]
 
 
 def is_slow_with_table(solution: Solution, rows: int) -> bool:

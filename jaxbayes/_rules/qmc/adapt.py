@@ -88,7 +88,10 @@ def adapt(
 
         left = budget - learner.spent
         collapsed = efficiency < settings.COLLAPSED and repeats < settings.MOST_REPEATS and left > 0
-        stopping = StoppingRule(aim, size, left / nodes.cost, index == 0, collapsed, fewest)
+        settled = index >= settings.EARLY_ROUNDS and efficiency > settings.SETTLED
+        stopping = StoppingRule(
+            aim, size, left / nodes.cost, index == 0, collapsed, fewest, settled
+        )
         if (limit := stopping.node_limit(sums.count, sums.error)) and (
             stopping.is_last(sums.count) or stopping.covers(learner.uncovered(sums, tails).error)
         ):

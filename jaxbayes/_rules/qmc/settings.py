@@ -35,6 +35,8 @@ LOST = 0.005
 elsewhere. It is then looked for once, by tempering from the prior."""
 EARLY_ROUNDS = 3
 """An ordinary posterior is done within these, so costlier remedies wait for them to pass."""
+SETTLED = 0.75
+"""After them, this efficiency leaves a refit little to gain."""
 NO_DIGIT = 0.3
 """An extreme sd with this error after those rounds is not worth a default fit's budget."""
 UNEVEN, NODES_PER_WALKER, MOST_WALKERS = 0.6, 8, 4096

@@ -28,6 +28,8 @@ round, and two doublings of that."""
 MODEST = 16.0
 """The multiple of its size up to which refining a round is cheaper than the rounds that it
 saves."""
+SETTLED_FACTOR = 3.0
+"""It is so many times larger once refits have little left to gain, for a rising cost."""
 OVERRUN = 1.5
 """The factor by which the nodes may pass that limit, and the uncovered mass the aim, at first: the
 forecast is rough, and more nodes cover more."""
@@ -55,6 +57,8 @@ class StoppingRule:
     first: bool
     collapsed: bool
     fewest: int = FEWEST_NODES
+    settled: bool = False
+    """Whether the early rounds have passed, and left the weights fairly even."""
 
     @property
     def affordable(self) -> float:
@@ -72,7 +76,8 @@ class StoppingRule:
             return self.affordable if at_best < max(USELESS, self.aim) else 0
         if self.first or self.collapsed:
             return 0
-        modest = min(MODEST * max(self.size, FEWEST_NODES // 2), self.affordable)
+        multiple = MODEST * (SETTLED_FACTOR if self.settled else 1)
+        modest = min(multiple * max(self.size, FEWEST_NODES // 2), self.affordable)
         worthwhile = forecast(count, error, self.aim) < modest
         return min(OVERRUN * modest, self.affordable) if worthwhile else 0
 
