@@ -1,7 +1,7 @@
 """Many data sets at once.
 
-Those of one structure share a trace, a kernel and any derivatives. With up to 12 parameters, they go
-through the solver as one batch. With more, each is fitted just as it would be alone.
+Those of one structure share a trace, a kernel and any derivatives. With up to 12 parameters, they
+go through the solver as one batch. With more, each is fitted just as it would be alone.
 """
 
 import contextlib

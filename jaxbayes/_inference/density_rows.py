@@ -2,7 +2,7 @@
 
 The predictive density p(y) = E[p(y | theta)] has one dimension. It is found on a trapezoid grid
 about its mode, once for each of several independent samples of theta. Its total must be 1, which
-shows whatever the grid has missed.
+shows whatever the grid has missed. No sample shows that a moment diverges, so that is judged apart.
 """
 
 from collections.abc import Iterator
@@ -30,6 +30,9 @@ REMOTE = 1e-12
 """What a variance owes to lighter nodes, or to the last ones, counts as error: it may diverge."""
 LOCATING = slice(2, None, 4)
 """Of the bulk of the posterior, the points whose mixture places the grid."""
+LOG_SIZES = np.arange(4.0, 701, 8)
+"""Of the values over which a conditional moment is summed. They resolve only a tail that is so
+long that it may overflow."""
 
 
 class _Outcomes(View):
@@ -70,10 +73,10 @@ class _Outcomes(View):
 def density_rows(
     site: PredictiveMixtures, members: np.ndarray, q: np.ndarray, samples: Iterator[Replicates]
 ) -> Estimate:
-    """An `averaged` table, from ever larger samples of the parameters."""
+    """Summary rows and their errors, from ever larger samples of the parameters."""
     outcomes = _Outcomes(site, members)
     modes, sample, step = outcomes.modes(), next(samples), STEP
-    table = Estimate(np.full((len(members), 3 + len(q)), np.nan), np.full(len(members), np.inf))
+    table = Estimate(np.full((len(members), 2 + len(q)), np.nan), np.full(len(members), np.inf))
     for _ in range(ATTEMPTS):
         (rows, noise), of_grid = _on_grid(outcomes, modes, q, sample, step)
         table.value[modes.problem], table.error[modes.problem] = rows, noise + of_grid
@@ -87,10 +90,31 @@ def density_rows(
     return table
 
 
+def with_remote_tails(
+    site: PredictiveMixtures, members: np.ndarray, mean: np.ndarray, sd: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same means and sds, but for those that diverge where the parameters are extreme."""
+    y = np.outer([-1, 1], np.exp(LOG_SIZES)).reshape(-1, 1).repeat(len(members), axis=1)
+
+    def moments(points: np.ndarray) -> np.ndarray:
+        logs = site["log_prob"](points.reshape(len(points), 1, -1), members, y)
+        logs = np.where(logs < np.inf, logs, -np.inf).reshape(2, len(LOG_SIZES), -1)
+        terms = logs + np.outer([2, 3], LOG_SIZES)[:, None, :, None]
+        cut_off = terms.argmax(axis=2) == len(LOG_SIZES) - 1
+        sums = np.where(cut_off, np.inf, 1 + np.exp(logsumexp(terms, axis=2)))
+        return sums.reshape(-1, *points.shape[1:])
+
+    if not site.moving and np.isfinite(site.support(members)).all():
+        return mean, sd
+    verdicts = np.broadcast_to(site.solution.remote_tails(moments), 4 * len(members))
+    (below, above), second = verdicts.reshape(2, 2, -1)
+    return mean + above - below, sd + second.sum(axis=0) + np.abs(above - below)
+
+
 def _on_grid(
     outcomes: _Outcomes, modes: Modes, q: np.ndarray, sample: Replicates, step: float
 ) -> tuple[Estimate, np.ndarray]:
-    """An `averaged` table and the errors of its grids, which are inf if a moment may diverge."""
+    """Summary rows, and the errors of their grids, which are inf if a moment may diverge."""
     t = step * np.arange(-(last := round(EXTENT / step)), last + 1)
     rows, centre, width = modes.problem, modes.point[:, 0], np.abs(modes.cov_sqrt[:, 0, 0])
 
@@ -102,13 +126,13 @@ def _on_grid(
     density = np.array([np.exp(outcomes.log_terms(u, rows, x)) @ w / w.sum() for x, w in pairs])
     density = np.maximum(density, 0) * slopes  # (replicates, nodes, rows)
     y = np.where(density.any(axis=0), outcomes.outcome(u, rows)[0], 0)
-    total, mean, variance, kurtosis = _moments(density, y)
+    total, mean, variance = _moments(density, y)
     places = _quantiles(t, np.moveaxis(density, 1, -1), q)
     quantiles = outcomes.outcome(coordinates(places), rows)[0]
-    table = averaged(np.concatenate([mean, variance, quantiles, kurtosis], axis=1))
+    table = averaged(np.concatenate([mean, variance, quantiles], axis=1))
 
     density = density.mean(axis=0, keepdims=True)
-    (_, middle, spread, _), (_, other_middle, other_spread, _) = (
+    (_, middle, spread), (_, other_middle, other_spread) = (
         (x[0, 0] for x in _moments(density[:, ::every], y[::every])) for every in (1, 2)
     )
     gaps = [step * total.mean(axis=0)[0] - 1, (middle - other_middle) / np.sqrt(spread)]
@@ -121,13 +145,10 @@ def _on_grid(
 
 
 def _moments(density: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The sum, mean, variance and kurtosis (r, 1, k) of weights (r, n, k) on values (n, k)."""
+    """The sum, mean and variance (r, 1, k) of weights (r, n, k) on values (n, k)."""
     total = density.sum(axis=1, keepdims=True)
     mean = (density * y).sum(axis=1, keepdims=True) / total
-    terms = density / total * (y - mean) ** 2
-    variance = terms.sum(axis=1, keepdims=True)
-    kurtosis = (terms / variance * (y - mean) ** 2).sum(axis=1, keepdims=True) / variance
-    return total, mean, variance, kurtosis
+    return total, mean, (density * (y - mean) ** 2).sum(axis=1, keepdims=True) / total
 
 
 def _quantiles(t: np.ndarray, density: np.ndarray, q: np.ndarray) -> np.ndarray:

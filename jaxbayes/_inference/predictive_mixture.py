@@ -7,7 +7,7 @@ the `Solution`, which refines its rule as far as that needs, and finds any tail 
 the elements of a site are worked on together.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
 from jaxbayes._univariate.atoms import just_below
 from jaxbayes._univariate.base import CDF, CENTRAL, QUANTILE_ALLOWANCE, Distribution, Moments
-from jaxbayes._univariate.inversion import Quantiles, Tail, invert_from, with_ends
+from jaxbayes._univariate.inversion import Quantiles, Tail, invert_from, local_scales, with_ends
 
 SHORT_TABLE, LONG_TABLE = 32, 4096
 """The most values of a discrete outcome that are listed, if it has a CDF and if it has none."""
@@ -40,6 +40,9 @@ TAIL_FLOOR = 5.0
 normal score within three times the aim."""
 LOOSEST, JUMP_WIDTH = 1e-3, 1e-3
 """The tolerance of a rough quantile, and the share of a tolerance to which a jump is located."""
+STEERED, LAST_STEP = 0.1, 0.03
+"""A table's quantile is found to the first tolerance on a small sample, which also gives its slope.
+If the CDF is smooth there, a step along that slope from within the second leaves a tenth of it."""
 CONSTANT = 1e-3
 """An sd below this share of its first guess is rounding, and is no unit for an error."""
 PLOT_LEVELS, PLOT_BULK = (1 + np.tanh(np.linspace(-6.5, 6.5, 61))) / 2, [12, -13]
@@ -282,45 +285,52 @@ class PredictiveMixtures:
         """A bound on the `CDF.error` of the quantiles of a table."""
         return max(self.fitted.aim, self.solution.error)
 
+    def _by_side(self, masses: Callable[[str, np.ndarray, np.ndarray], np.ndarray]) -> Tail:
+        """From a function of an aspect, some values, and the quantiles that they are trials for."""
+
+        def tail(x: np.ndarray, rows: np.ndarray, upper: np.ndarray) -> np.ndarray:
+            mass = np.empty(len(rows))
+            for aspect, side in ("log_cdf", ~upper), ("log_sf", upper):
+                mass[side] = masses(aspect, x[side], rows[side]) if side.any() else 0
+            return mass
+
+        return tail
+
     def _tail(self, members: np.ndarray, floor: np.ndarray | None = None) -> Tail:
         """Exact to the aim over these floors or, with none, rough."""
 
-        def tail(x: np.ndarray, rows: np.ndarray, upper: np.ndarray) -> np.ndarray:
-            mass = np.empty(len(rows))
-            for aspect, side in ("log_cdf", ~upper), ("log_sf", upper):
-                chosen = rows[side]
-                if floor is None:
-                    mass[side] = self.rough_mean_of(aspect, members[chosen], x[side])
-                else:
-                    mass[side], error = self.mean_of(
-                        aspect, members[chosen], x[side], floor[chosen]
-                    )
-                    self.fitted.accept(error.max(initial=0), "The predictive distribution")
+        def masses(aspect: str, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            if floor is None:
+                return self.rough_mean_of(aspect, members[rows], x)
+            mass, error = self.mean_of(aspect, members[rows], x, floor[rows])
+            self.fitted.accept(error.max(), "The predictive distribution")
             return mass
 
-        return tail
+        return self._by_side(masses)
 
-    def _table_tail(self, members: np.ndarray, q: np.ndarray, exact: Tail) -> Tail:
+    def _steering_tail(self, members: np.ndarray) -> Tail:
+        """On the smallest of the rule's samples."""
+        sample = next(self.solution.rule.replicates())
+        points = sample.points.reshape(len(sample.points), 1, -1)
+        return self._by_side(
+            lambda aspect, x, rows: sample.mean(self.terms(aspect, points, members[rows], x)).value
+        )
+
+    def _table_tail(self, members: np.ndarray, q: np.ndarray, tol: np.ndarray, exact: Tail) -> Tail:
         """One that is only as good as the search for each quantile needs at each of its steps."""
-        levels = np.minimum(q, 1 - q)
-        allowed = QUANTILE_ALLOWANCE * self.table_error * _normal_density(q)
+        levels, density = np.minimum(q, 1 - q), _normal_density(q)
+        allowed, margin = QUANTILE_ALLOWANCE * self.table_error * density, tol * density
 
         def masses(aspect: str, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return self.solution.masses_against(
+            mass = self.solution.masses_against(
                 lambda points, i: self.terms(aspect, points, members[rows[i]], x[i]),
-                levels[rows],
-                allowed[rows],
+                *(levels[rows], allowed[rows], margin[rows]),
             )
-
-        def tail(x: np.ndarray, rows: np.ndarray, upper: np.ndarray) -> np.ndarray:
-            mass = np.empty(len(rows))
-            for aspect, side in ("log_cdf", ~upper), ("log_sf", upper):
-                mass[side] = masses(aspect, x[side], rows[side])
-            if (left := np.isnan(mass)).any():
-                mass[left] = exact(x[left], rows[left], upper[left])
+            left = np.isnan(mass)
+            mass[left] = exact(x[left], rows[left], q[rows[left]] > 0.5)
             return mass
 
-        return tail
+        return self._by_side(masses)
 
     @ignore_fp_errors
     def ppf(
@@ -345,7 +355,7 @@ class PredictiveMixtures:
         centre, spread, _ = (part[back] for part in self.guess(distinct))
         low, high = (end[back] for end in self.support(distinct))
 
-        def invert(tail: Tail, guess: Quantiles, tol: float) -> Quantiles:
+        def invert(tail: Tail, guess: Quantiles, tol: np.ndarray | float) -> Quantiles:
             width = JUMP_WIDTH * tol * spread
             return invert_from(
                 tail, q, guess, tol=tol, width=width, support=(low, high), discrete=self.discrete
@@ -354,8 +364,13 @@ class PredictiveMixtures:
         floor = np.minimum(TAIL_FLOOR * np.minimum(q, 1 - q), 1)
         tol = min(QUANTILE_ALLOWANCE * self.fitted.aim, 3 * LOOSEST)
         if table and self.solution.has_replicates:
-            tail = self._table_tail(members, q, self._tail(members, floor))
-            return invert(tail, Quantiles(centre + spread * ndtri(q), spread), tol).x
+            guess, tols = Quantiles(centre + spread * ndtri(q), spread), np.full(len(q), tol)
+            if not self.discrete:
+                near = invert(steering := self._steering_tail(members), guess, STEERED)
+                smooth = ~np.isnan(scale := local_scales(steering, q, near))
+                guess, tols[smooth] = Quantiles(near.x, np.where(smooth, scale, spread)), LAST_STEP
+            tail = self._table_tail(members, q, tols, self._tail(members, floor))
+            return invert(tail, guess, tols).x
         x, scale = invert(self._tail(members), Quantiles(centre, spread), LOOSEST)
         if not exact:
             return x

@@ -15,13 +15,14 @@ densities on a grid or, if something upstream is unknown, from simulation.
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxbayes._core.limits import FEW, MOST_PARAMETERS, MOST_SHARED
 from jaxbayes._inference import derived, summary
-from jaxbayes._inference.density_rows import density_rows
+from jaxbayes._inference.density_rows import density_rows, with_remote_tails
 from jaxbayes._inference.fitted import FittedModel
 from jaxbayes._inference.marginal import Marginal
 from jaxbayes._inference.predictive_mixture import (
@@ -29,7 +30,7 @@ from jaxbayes._inference.predictive_mixture import (
     SHORT_TABLE,
     PredictiveMixtures,
 )
-from jaxbayes._inference.replicated_rows import LEAST_TAIL, confirmed
+from jaxbayes._inference.replicated_rows import LEAST_TAIL, MOST_ERROR
 from jaxbayes._inference.simulated_rows import simulated_rows
 from jaxbayes._model.predictions.faults import with_inputs
 from jaxbayes._model.predictions.joint import PREDICTED, joint_target
@@ -154,7 +155,16 @@ class Predictor:
         complete = {"log_cdf", "variance"} <= site.aspects.keys()
         awkward = not complete or self.is_narrow(site, members)[0]
         if awkward and (joint := self._joint(name, member)):
-            return joint
+            if not self._has_only_density(site):
+                return joint
+
+            @ignore_fp_errors
+            def moments() -> Moments:
+                *found, error = joint.estimated_moments
+                (mean,), (sd,) = with_remote_tails(site, members, *np.array(found)[:, None])
+                return Moments(mean, sd, error)
+
+            return replace(joint, find_moments=moments)
         return site.distribution(flat) if complete else None
 
     def is_narrow(self, site: PredictiveMixtures, members: np.ndarray) -> np.ndarray:
@@ -282,7 +292,7 @@ class Predictor:
         if self._is_fitted_scalar(name):
             return table
         if self._has_only_density(site) and self._may_be_sampled(members, q):
-            return self._density_rows(name, site, members, q)
+            return self._density_rows(site, members, q)
         noisy = np.zeros(len(members), bool)
         if "log_prob" in site.aspects:
             noisy = site.smoothing(members) > SMOOTHING
@@ -336,16 +346,14 @@ class Predictor:
         return lacking and not (site.discrete or "atom" in aspects)
 
     def _density_rows(
-        self, name: str, site: PredictiveMixtures, members: np.ndarray, q: np.ndarray
+        self, site: PredictiveMixtures, members: np.ndarray, q: np.ndarray
     ) -> Estimate:
-        parts = [
-            density_rows(site, members[block], q, self.fitted.subsamples())
-            for block in blocks(len(members), DENSITIES_AT_ONCE)
-        ]
-        table = Estimate(*map(np.concatenate, zip(*parts)))
-        if not site.moving and np.isfinite(site.support(members)).all():  # no moment can diverge
-            return confirmed(table, lambda row: None)
-        return confirmed(table, lambda row: self._joint(name, int(members[row]), rough=True))
+        parts = []
+        for block in blocks(len(members), DENSITIES_AT_ONCE):
+            rows, errors = density_rows(site, members[block], q, self.fitted.subsamples())
+            rows[:, 0], rows[:, 1] = with_remote_tails(site, members[block], rows[:, 0], rows[:, 1])
+            parts.append(Estimate(np.where(errors[:, None] < MOST_ERROR, rows, np.nan), errors))
+        return summary.stacked(parts, q)
 
     def _worth_simulating(self, name: str, members: np.ndarray, q: np.ndarray) -> bool:
         """Whether each element would take a joint fit of many axes, and draws are far cheaper."""
@@ -369,8 +377,7 @@ class Predictor:
             points = rule.draw_for_means(n, rng)
             return simulate(self.predictive, points, rng, [name])[name].reshape(n, -1)[:, members]
 
-        table = simulated_rows(draw, q)
-        return confirmed(table, lambda row: self._joint(name, int(members[row]), rough=True))
+        return simulated_rows(draw, lambda row: self._joint(name, int(members[row]), True), q)
 
     def _mixture_rows(
         self, name: str, site: PredictiveMixtures, members: np.ndarray, q: np.ndarray

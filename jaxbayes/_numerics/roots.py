@@ -52,7 +52,7 @@ def bracket(
     x: np.ndarray,
     scale: np.ndarray,
     *,
-    height: float = 0.0,
+    height: np.ndarray | float = 0.0,
     limits: tuple[np.ndarray | float, np.ndarray | float] = (-np.inf, np.inf),
     integer: bool = False,
 ) -> Bracket:

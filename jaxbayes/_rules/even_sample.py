@@ -17,9 +17,8 @@ from scipy.special import ndtr, ndtri
 from jaxbayes._numerics import qmc
 from jaxbayes._numerics.samples import WeightedSample
 
-POINTS = {1: 2**15, 2: 2**16}
-MOST_POINTS = 2**17
-"""By the number of axes, and for any more."""
+POWERS, MOST_POWER = {1: 15, 2: 16}, 17
+"""Of two, for the size of the sample: by the number of axes, and for any more."""
 WIDER = 1.6
 """The factor on each normal score of the sample."""
 HALF_WIDTHS = np.array([0.4, 0.2, 0.1, 0.0])
@@ -34,8 +33,7 @@ MOST_MOVE = 6e-3
 
 def even_sample(d: int, from_uniforms: Callable[[np.ndarray], np.ndarray]) -> WeightedSample:
     """Of the distribution onto which a continuous map carries the unit cube."""
-    shift, starts = qmc.shifts(0, 1, d)[0], range(0, POINTS.get(d, MOST_POINTS), qmc.STRIDE)
-    z = ndtri(np.hstack([qmc.sobol(shift, start, qmc.STRIDE)[:, 0] for start in starts]))
+    z = ndtri(qmc.wide_sobol(d, POWERS.get(d, MOST_POWER), 0))
     return WeightedSample(from_uniforms(ndtr(WIDER * z)), (1 - WIDER**2) / 2 * (z * z).sum(axis=0))
 
 

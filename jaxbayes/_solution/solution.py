@@ -207,17 +207,22 @@ class Solution:
 
     # Means.
 
+    @ignore_fp_errors
+    def remote_tails(self, function: Function) -> np.ndarray:
+        """What the tails beyond any nodes add to k means: 0, inf, -inf or nan."""
+        exact = self.rule.exact_subspace(function)
+        return remote_verdicts(*exact) if exact else np.zeros(1)
+
     def _examined(
         self, function: Function, arbitrary: bool, tails: bool = True, growing: bool = False
     ) -> tuple[np.ndarray, Spikes | None]:
         """What poles and remote tails add to k means (0, inf, -inf or nan), and any spikes."""
         subspace = self.rule.subspace(function) if arbitrary or self.rule.modes else None
         if subspace is None:
-            exact = growing and self.rule.exact_subspace(function)
-            return remote_verdicts(*exact) if exact else np.zeros(1), None
+            return self.remote_tails(function) if growing else np.zeros(1), None
         verdicts, present = poles(*subspace)
-        if tails and (exact := self.rule.exact_subspace(function)):
-            verdicts = verdicts + remote_verdicts(*exact)
+        if tails:
+            verdicts = verdicts + self.remote_tails(function)
         return verdicts, find_spikes(subspace, ~present, self.aim) if arbitrary else None
 
     @ignore_fp_errors
@@ -331,12 +336,12 @@ class Solution:
 
     @ignore_fp_errors
     def masses_against(
-        self, columns: Columns, levels: np.ndarray, allowed: np.ndarray
+        self, columns: Columns, levels: np.ndarray, allowed: np.ndarray, margin: np.ndarray
     ) -> np.ndarray:
         """The means of quantities in [0, 1], from as few nodes as will do, or else NaN.
 
-        Each is either within its ``allowed`` error, or known to lie on its side of its level.
-        That is all that a search for a quantile needs.
+        Each is either within its ``allowed`` error, or known to lie on its side of its level, and
+        further from it than its ``margin``. That is all that a search for a quantile needs.
         """
         result, left = np.full(len(levels), np.nan), np.arange(len(levels))
         for sample in self.rule.replicates():
@@ -346,7 +351,7 @@ class Solution:
             for block in blocks(len(left), 4 * VALUES_AT_ONCE, weights.size):
                 rows = left[block]
                 mean, error = sample.mean(columns(flat, rows))
-                known = np.abs(mean - levels[rows]) > error + unseen
+                known = np.abs(mean - levels[rows]) > np.maximum(error + unseen, margin[rows])
                 known |= complete & (error <= share * allowed[rows])
                 result[rows[known]] = mean[known]
             if not len(left := np.flatnonzero(np.isnan(result))):

@@ -23,6 +23,9 @@ MOST_RESIDUAL = 8.0
 """A CDF of 0 or 1 has an infinite score, from which no secant step could be taken."""
 TIE = 1e-10
 """A discrete CDF whose score is this close to a level has reached it, but for rounding."""
+DIFFERENCE, BENT = 0.15, 0.12
+"""The step of a central difference in normal scores, and the share of the rise by which its two
+halves may differ."""
 RESOLUTION = 1e-12
 """The share of a given bracket to which a jump of the CDF is located."""
 
@@ -50,7 +53,7 @@ def invert_from(
     q: np.ndarray,
     guess: Quantiles,
     *,
-    tol: float,
+    tol: np.ndarray | float,
     width: np.ndarray | float,
     support: tuple[np.ndarray | float, np.ndarray | float] = (-np.inf, np.inf),
     discrete: bool = False,
@@ -82,6 +85,17 @@ def invert_from(
     stepped = last_x - last_value * np.minimum(scale, 2 * guess.scale)
     usable = (np.abs(last_value) < tol) & (support[0] < stepped) & (stepped < support[1])
     return Quantiles(np.where(usable, stepped, x), scale)
+
+
+@ignore_fp_errors
+def local_scales(tail: Tail, q: np.ndarray, near: Quantiles) -> np.ndarray:
+    """The scales of some quantiles by central differences, or NaN where the CDF is not smooth."""
+    rows, step = np.tile(np.arange(len(q)), 2), DIFFERENCE * near.scale
+    x = np.concatenate([near.x - step, near.x + step])
+    below, above = _residual(tail, q, False)(x, rows).reshape(2, -1)
+    return np.where(
+        np.abs(above + below) < BENT * (above - below), 2 * step / (above - below), np.nan
+    )
 
 
 @ignore_fp_errors

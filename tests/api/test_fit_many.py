@@ -104,3 +104,18 @@ def test_larger_fits_equal_those_alone_and_keep_few_points(monkeypatch):
     for data, post in zip(sets, posts):
         exact = stats.multivariate_normal(cov=9 * data["x"] @ data["x"].T + np.eye(9))
         assert post.log_evidence == pytest.approx(exact.logpdf(data["y"]), abs=1e-3)
+
+
+def test_many_data_sets_of_four_parameters_are_one_batch_that_none_keeps():
+    rng = np.random.default_rng(1)
+    sets = [{"x": rng.normal(size=(n, 4)), "y": rng.normal(size=n)} for n in range(9, 21)]
+    with ordinary_rules(), mock.patch("jaxbayes._api.many.fit_target", side_effect=AssertionError):
+        posts = jb.fit_many(linear, sets)
+    for data, post in zip(sets, posts):
+        exact = stats.multivariate_normal(cov=9 * data["x"] @ data["x"].T + np.eye(len(data["y"])))
+        assert post.log_evidence == pytest.approx(exact.logpdf(data["y"]), abs=2 * post.error)
+        assert post.fitted_model.solution.rule.sample.density is post.fitted_model.target
+    x, y = sets[-1].values()
+    covariance = np.linalg.inv(x.T @ x + np.eye(4) / 9)
+    medians = pickle.loads(pickle.dumps(posts[-1])).summary()["50%"].to_numpy()
+    assert np.abs((medians - covariance @ x.T @ y) / np.diag(covariance) ** 0.5).max() < 5e-3

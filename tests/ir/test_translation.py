@@ -477,3 +477,15 @@ def test_an_update_at_constant_places_is_that_of_jax(update):
     draws = jb.fit(model).sample(4, seed=0)
     with jax.enable_x64(True):
         np.testing.assert_allclose(draws["total"], [total(v) for v in draws["v"]], rtol=1e-12)
+
+
+def test_hypot_is_jaxs_at_zero_infinity_and_nan():
+    def model():
+        b = sample("b", Flat(shape=2))
+        numpyro.deterministic("size", jnp.hypot(b[0], b[1]))
+
+    ends = [0.0, -1e-200, 3.0, 1e200, -np.inf, np.nan]
+    points = np.reshape(np.meshgrid(ends, ends), (2, -1))
+    with np.errstate(all="ignore"):
+        found = read(model, {}).sites.value("size")(points)
+    np.testing.assert_allclose(found, np.hypot(*points), rtol=1e-15)

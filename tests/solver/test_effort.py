@@ -172,3 +172,23 @@ def test_an_amplitude_takes_no_search_for_rare_events(monkeypatch):
     monkeypatch.setattr("jaxbayes._solution.solution.Solution.within", None)
     amplitude = post.derive(lambda b: jnp.hypot(b[0], b[1]))
     assert amplitude.mean() == pytest.approx(stats.rice(np.hypot(0.5, 8)).mean(), abs=1e-5)
+
+
+def test_three_axes_compile_one_kernel():
+    def model():
+        numpyro.sample("x", dist.Gamma(SHAPES, 1.0))
+
+    post = jb.fit(model)
+    post.summary()
+    assert len(post.fitted_model.target.staged.runner._executables) == 1
+    assert post["x[0]"].ppf(Q) == pytest.approx(stats.gamma(SHAPES[0]).ppf(Q), rel=1e-5)
+
+
+def test_a_fit_that_must_be_smooth_is_refused_at_an_edge():
+    def model(cut):
+        x = numpyro.sample("x", dist.Normal().expand([2]))
+        numpyro.factor("half", jnp.where(x.sum() > cut, 0.0, -jnp.inf))
+
+    assert solve(read(model, {"cut": -1e3}), smooth=True).log_evidence == pytest.approx(0, abs=1e-6)
+    with pytest.raises(jb.AccuracyError, match="not smooth"):
+        solve(read(model, {"cut": 0.5}), smooth=True)
