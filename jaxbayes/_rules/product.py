@@ -51,8 +51,8 @@ LARGE, LARGE_AIM = 150_000, DRAWS_CDF_ERROR
 """On a grid of three axes with more nodes than LARGE, the crossings of a function of several take a
 second, and each value of a fresh integral many. By default they stop at LARGE_AIM."""
 SAMPLED_AIM, MANY_SIBLINGS = 1e-3, 8
-"""On such a grid, a function whose crossings fall short is read off a sample, if that comes near
-this error. So is each element of an array that has so many."""
+"""On such a grid, a function whose crossings fall short is read off a sample, if that reaches this
+error. So is each element of an array that has so many."""
 
 
 class Crossings(NamedTuple):
@@ -104,10 +104,8 @@ class ProductRule(Rule):
         return seeded_by(self, SAMPLED_AIM)
 
     def _sampled_cdf(self, quantity: Quantity) -> CDF | None:
-        from jaxbayes._rules.qmc.settings import NEAR_FOR_CDF
-
         cdf = self._sampled.cdf(quantity) if self._sampled else None
-        return cdf if cdf and cdf.error <= NEAR_FOR_CDF * SAMPLED_AIM else None
+        return cdf if cdf and cdf.error <= SAMPLED_AIM else None
 
     def takes_values_at_nodes(self, quantity: Quantity) -> bool:
         """Whether every value of the quantity is met at a node, so that sums over them are

@@ -313,13 +313,13 @@ class ImportanceRule(Rule):
             return atoms
         sizes, most = self._at_most(MOST_SORTED), 2 * MOST_LISTED * self.budget_factor
         most = min(self._affordable, most)
-        near = self.goal * (settings.NEAR_FOR_CDF if self.budget_factor == 1 else 1)
         while True:
             spline = ScoreSpline(*self._values(quantity.function, sizes))
             count = SCRAMBLES * sizes.sum()
-            aim = max(self._enough(settings.ENOUGH_FOR_CDF), near)
-            if spline.error <= aim and not self.patient:
-                aim, most = near, min(most, self._quickly_affordable)
+            aim = self._enough(settings.ENOUGH_FOR_CDF)
+            if spline.error <= aim:
+                aim = self._enough(settings.NEAR_FOR_CDF * self.goal)
+                most = min(most, self._quickly_affordable)
             if not (spline.error > aim and 2 * count < most):
                 return Smoothed(spline, quantity.support(spline.seen))
             wanted = np.rint(np.log2(forecast(1, spline.error, aim)))
