@@ -108,6 +108,10 @@ class Staged:
         scalars[:RUNTIME_SCALARS, :, 0] = np.asarray(values)[:, None]
         return replace(self, scalars=scalars)
 
+    def with_output(self, output: Node) -> "Staged":
+        """Another kernel over the same data."""
+        return replace(self, kernel=_kernel(output))
+
     def compact(self) -> "Staged":
         """With no more room than these tables need, which may be a kernel of another shape."""
         rooms = (room and capacity(a.shape[1]) for a, room in zip(self.arrays, self.capacities))

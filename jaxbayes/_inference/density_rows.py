@@ -30,9 +30,9 @@ REMOTE = 1e-12
 """What a variance owes to lighter nodes, or to the last ones, counts as error: it may diverge."""
 LOCATING = slice(2, None, 4)
 """Of the bulk of the posterior, the points whose mixture places the grid."""
-LOG_SIZES = np.arange(4.0, 701, 8)
-"""Of the values over which a conditional moment is summed. They resolve only a tail that is so
-long that it may overflow."""
+LOG_SIZES = np.arange(28.0, 701, 32)
+"""Of the values at which a conditional moment's integrand is seen. Its largest stands for it, which
+suits only a tail that is so long that it may overflow."""
 
 
 class _Outcomes(View):
@@ -94,21 +94,24 @@ def with_remote_tails(
     site: PredictiveMixtures, members: np.ndarray, mean: np.ndarray, sd: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The same means and sds, but for those that diverge where the parameters are extreme."""
-    y = np.outer([-1, 1], np.exp(LOG_SIZES)).reshape(-1, 1).repeat(len(members), axis=1)
+    moving = np.array([site.aspects[end].varies for end in ("low", "high")])
+    signs = np.array([-1.0, 1.0])[np.isinf(site.support(members)).any(axis=1) | moving]
+    y = np.outer(signs, np.exp(LOG_SIZES)).reshape(-1, 1).repeat(len(members), axis=1)
 
     def moments(points: np.ndarray) -> np.ndarray:
         logs = site["log_prob"](points.reshape(len(points), 1, -1), members, y)
-        logs = np.where(logs < np.inf, logs, -np.inf).reshape(2, len(LOG_SIZES), -1)
+        logs = np.where(logs < np.inf, logs, -np.inf).reshape(len(signs), len(LOG_SIZES), -1)
         terms = logs + np.outer([2, 3], LOG_SIZES)[:, None, :, None]
-        cut_off = terms.argmax(axis=2) == len(LOG_SIZES) - 1
-        sums = np.where(cut_off, np.inf, 1 + np.exp(logsumexp(terms, axis=2)))
-        return sums.reshape(-1, *points.shape[1:])
+        largest = terms.max(axis=2)
+        cut_off = (terms[:, :, -1] == largest) & (largest > -np.inf)
+        return np.where(cut_off, np.inf, 1 + np.exp(largest)).reshape(-1, *points.shape[1:])
 
-    if not site.moving and np.isfinite(site.support(members)).all():
+    if not len(signs):
         return mean, sd
-    verdicts = np.broadcast_to(site.solution.remote_tails(moments), 4 * len(members))
-    (below, above), second = verdicts.reshape(2, 2, -1)
-    return mean + above - below, sd + second.sum(axis=0) + np.abs(above - below)
+    verdicts = np.broadcast_to(site.solution.remote_tails(moments), 2 * len(signs) * len(members))
+    first, second = verdicts.reshape(2, len(signs), -1)
+    first = (signs[:, None] * first).sum(axis=0)
+    return mean + first, sd + second.sum(axis=0) + np.abs(first)
 
 
 def _on_grid(

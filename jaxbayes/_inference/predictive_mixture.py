@@ -155,6 +155,7 @@ class PredictiveMixtures:
             len(members),
             floor,
             len(x) if x.ndim > 1 else 0,
+            bounded=self.discrete or aspect != "log_prob",
         )
 
     def small_mean_of(

@@ -79,6 +79,8 @@ TWO_TAILS = 1e3
 """In typical sizes: a quantity that goes this far on both sides has two heavy tails."""
 SKETCH_ELEMENTS, SKETCH_POINTS = 1 << 19, (64, 4096)
 """Points times latent variables in `LatentRule.nodes`, and the range of the points."""
+SKETCH_WORK, COSTLY_POINTS = 2e8, 1024
+"""Nanoseconds for those points, past which there are no more than so many."""
 SCATTERED_ERROR, JOINT_AIM = 3e-3, 1e-3
 """About that of a CDF from Sobol points, and the least aim of a sample of all the parameters."""
 DRAWS, DRAWS_WORK = (2**14, 2**19), 4e9
@@ -184,7 +186,9 @@ class LatentRule(Rule):
     @cached_property
     def _sketch(self) -> WeightedSample:
         joint = self._joint
-        half = int(np.clip(SKETCH_ELEMENTS // len(joint.variables), *SKETCH_POINTS)) // 2
+        affordable = max(SKETCH_WORK / joint.marginal.cost, COSTLY_POINTS)
+        count = min(SKETCH_ELEMENTS // len(joint.variables), affordable)
+        half = int(np.clip(count, *SKETCH_POINTS)) // 2
         kept, weights = thin(joint.nodes.weights, half, self.aim)
         repeats = np.maximum(weights * half, 1).astype(int)
         point = np.arange(len(kept)).repeat(repeats)

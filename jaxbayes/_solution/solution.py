@@ -295,6 +295,7 @@ class Solution:
                 return remote
         return found
 
+    @ignore_fp_errors
     def means(
         self,
         columns: Columns,
@@ -304,11 +305,13 @@ class Solution:
         *,
         arbitrary: bool = False,
         growing: bool = False,
+        bounded: bool = False,
     ) -> Estimate:
         """The means of many quantities, a few at a time, or of groups of ``each``.
 
         A mean is good to the aim, relative to its own size plus its ``floor``. A floor spares the
-        rule from refining for the digits of what is too small to matter.
+        rule from refining for the digits of what is too small to matter. What is ``bounded``, as a
+        probability is, needs no search for poles or for tails that diverge.
         """
         floors = np.broadcast_to(floor, count)
         value, error = np.empty((2, *([each] if each else []), count))
@@ -321,7 +324,11 @@ class Solution:
             return values.reshape(value[..., block].size, *points.shape[1:])
 
         for block in blocks(count, most, each):
-            flat = self.expect(partial(floored, block), arbitrary=arbitrary, growing=growing)
+            function = partial(floored, block)
+            if bounded:
+                flat = self._expect(function, np.zeros(1), None, False)
+            else:
+                flat = self.expect(function, arbitrary=arbitrary, growing=growing)
             value[..., block], error[..., block] = np.reshape(flat, (2, *value.shape[:-1], -1))
         value -= floors
         left = np.flatnonzero(np.isinf(np.atleast_2d(error)).any(axis=0))
@@ -331,6 +338,7 @@ class Solution:
                 *(len(left), floors[left], each),
                 arbitrary=arbitrary,
                 growing=growing,
+                bounded=bounded,
             )
         return Estimate(value, error)
 

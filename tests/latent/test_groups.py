@@ -1,6 +1,7 @@
 """Hierarchical models against closed forms and plain sums over dense grids."""
 
 import pickle
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from numpyro import plate, sample
 from scipy import integrate, optimize, special, stats
 
 import jaxbayes as jb
+from jaxbayes._model.groups import block
 
 AIM = 1e-4
 LEVELS = np.array([0.025, 0.5, 0.975])
@@ -628,3 +630,29 @@ def test_the_chance_that_each_group_is_the_least():
     post = jb.fit(model, {"y": np.linspace(-2, 2, 14)})
     drawn = np.bincount(post.sample(100_000, seed=0)["u"].argmin(axis=1), minlength=14) / 1e5
     np.testing.assert_allclose(post.expect(lambda u: u == u.min()), drawn, atol=6e-3)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_groups_of_many_unequal_rows_with_and_without_a_kernel(compiled, monkeypatch):
+    def model(group, x, y):
+        u = sample("u", dist.Normal(0, sample("tau", dist.LogNormal(0, 0.3))).expand([5]))
+        sample("y", dist.Bernoulli(logits=u[group] + x), obs=y)
+
+    rng = np.random.default_rng(0)
+    group, x = np.repeat(np.arange(5), [14, 20, 31, 40, 45]), rng.normal(size=150)
+    y = rng.logistic(x + group / 2 - 1) > 0
+    monkeypatch.setattr(block, "_COMPILED_TERMS", 0 if compiled else np.inf)
+    monkeypatch.setattr(block, "_COMPILED_POINTS", 0)
+    with mock.patch.object(block, "Runner", wraps=block.Runner) as runner:
+        post = jb.fit(model, {"group": group, "x": x, "y": y})
+    assert runner.called == compiled
+
+    t, u = np.linspace(-2, 2, 81), np.linspace(-7, 7, 561)
+    rows = special.log_expit(np.where(y, 1, -1)[:, None] * (x[:, None] + u))
+    likelihood = np.exp((group == np.arange(5)[:, None]) @ rows)
+    terms = stats.norm.pdf(u, 0, np.exp(t)[:, None, None]) * likelihood
+    logs = np.log(terms.sum(axis=2) * (u[1] - u[0])).sum(axis=1) + stats.norm.logpdf(t, 0, 0.3)
+    truth = Truth(logs, t)
+    assert post.log_evidence == pytest.approx(truth.log_evidence, abs=AIM)
+    means = truth.weights @ (terms @ u / terms.sum(axis=2))
+    assert [post[f"u[{j}]"].mean() for j in range(5)] == pytest.approx(means, abs=AIM)

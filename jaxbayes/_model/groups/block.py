@@ -2,18 +2,25 @@
 
 An expression is evaluated in three stages: on the data once, on each conditional once, and at each
 node. The last two run in NumPy, with the conditionals on the last axis, so nothing is compiled.
+Only the density of a large batch of groups with many rows repays a compiled kernel.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbayes._backend.dispatch import Runner
 from jaxbayes._backend.program import Staged
 from jaxbayes._core.density import LOG_ZERO, OUTSIDE, VIOLATION_RANGE, Axis
 from jaxbayes._ir.evaluate import Evaluator, Interpreter, operation
 from jaxbayes._ir.node import BOOL, Node, copy, node, walk
+from jaxbayes._model.cache import cached
+from jaxbayes._numerics.arrays import leading
+from jaxbayes._numerics.threads import in_threads
 
 OFFSET = node("column", (), ("offset",))
 """The argument of a conditional. The hyperparameters are the graph's points."""
@@ -23,6 +30,10 @@ _INNER_LOOP = 256
 """NumPy's inner loops run over the conditionals, so a piece gives up nodes to keep this many."""
 _NUMPY_NS = 1.0
 """Roughly what one operation on one element takes."""
+_COMPILED_ROWS, _COMPILED_TERMS = 12, 50_000
+"""A kernel is compiled for groups of so many rows, in a batch of so many rows in all."""
+_COMPILED_POINTS = 400
+"""A call with fewer points for each group stays in NumPy even so."""
 
 
 class Outputs(NamedTuple):
@@ -160,7 +171,34 @@ class Groups:
 
         fixed = dict(zip(stages.fixed, map(flat, stages.per_conditional(inputs, theta[:, None]))))
         piece = max(1, _PIECE // max(self.rows, 1))
-        return GroupConditionals(self.axis, stages, fixed, shape[0] * shape[1], piece)
+        count, compiled = shape[0] * shape[1], None
+        if self.rows >= _COMPILED_ROWS and count * self.rows >= _COMPILED_TERMS:
+            each = np.broadcast_to(theta[:, None], (len(theta), *shape)).reshape(len(theta), count)
+            compiled = partial(self._compiled, each, np.broadcast_to(members, shape).ravel())
+        return GroupConditionals(self.axis, stages, fixed, count, piece, compiled)
+
+    @cached
+    def _density(self, d: int) -> Staged:
+        """The log density, with the offset as one more axis than the d hyperparameters."""
+        density = Outputs(*self.staged.kernel.output.args).log_density
+        return self.staged.with_output(copy([density], {OFFSET: node("point", (), (d,))})[0])
+
+    def _compiled(
+        self, theta: np.ndarray, members: np.ndarray, offsets: np.ndarray, rows: np.ndarray | None
+    ) -> np.ndarray | None:
+        """The log density, a group at a time, unless they have too few points for that to pay."""
+        chosen = np.arange(len(members)) if rows is None else rows
+        starts = np.flatnonzero(leading(members[chosen]))
+        if offsets.size <= _COMPILED_POINTS * len(starts):
+            return None
+        points = np.empty((len(theta) + 1, *offsets.shape))
+        points[:-1], points[-1] = theta[:, chosen, None], offsets
+
+        def of_group(run: tuple[int, int]) -> np.ndarray:
+            staged = self._density(len(theta)).select(members[chosen[run[0], None]])
+            return Runner(staged)(points[:, slice(*run)])
+
+        return np.concatenate(list(in_threads(of_group, list(pairwise([*starts, len(chosen)])))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +212,8 @@ class GroupConditionals:
     count: int
     piece: int
     """The nodes that are evaluated at once."""
+    compiled: Callable[[np.ndarray, np.ndarray | None], np.ndarray | None] | None
+    """Gives the log density, if it can do so sooner."""
 
     def _run(self, output: Node, offsets: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
         interpreter, (count, nodes) = self.stages.per_node[output], offsets.shape
@@ -210,7 +250,9 @@ class GroupConditionals:
 
     def log_density(self, offsets: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         outputs = self.stages.outputs
-        logs = self._run(outputs.log_density, offsets, rows)
+        logs = self.compiled(offsets, rows) if self.compiled else None
+        if logs is None:
+            logs = self._run(outputs.log_density, offsets, rows)
         if not LOG_ZERO < logs.min(initial=0) <= logs.max(initial=0) < np.inf:
             logs[~((logs > LOG_ZERO) & (logs < np.inf))] = -np.inf
         if not outputs.violation.equals(0):
