@@ -78,8 +78,10 @@ def adapt(
         sums = ImportanceSums(nodes, integrand, nodes.first)
         sums.divergent += divergent  # a poor round may hide a divergence, but cannot invent one
         # The first round's proposal was never fitted, so its bulk is not kept either.
-        if not tails or index == 1 or abs(tails.log_evidence - sums.log_evidence) > settings.MOVED:
+        if not tails or abs(tails.log_evidence - sums.log_evidence) > settings.MOVED:
             tails = TailDiagnostics(sums)
+        elif index == 1:
+            tails = tails.with_bulk_of(sums)
         if not proper:
             tails.mark_divergent(sums)
         divergent = sums.divergent

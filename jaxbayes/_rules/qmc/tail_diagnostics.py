@@ -4,8 +4,6 @@ No importance sample reaches the end of a tail. So the density is also summed al
 from the bulk to the end of the floats, and `jaxbayes._tails` judges those sums with the nodes.
 """
 
-from functools import cached_property
-
 import numpy as np
 
 from jaxbayes._numerics.linalg import marginal_sd, triangular
@@ -35,13 +33,16 @@ class TailDiagnostics:
         self.bulk = sums.nodes.listed(sums.nodes.at_most(sums.sizes, BULK_NODES))
         self.draws = self.bulk.resampled(DRAWS)
         self._along_axes = probes.along_axes(self.density, self.draws)
+        self._along_ridges: WeightedSample | None = None
         self.follow_ridges = False
         """Set when mass keeps escaping the nodes, as down a funnel that no straight line
         follows."""
 
-    @cached_property
-    def _along_ridges(self) -> WeightedSample:
-        return probes.along_ridges(self.density, self.draws, self.log_evidence)
+    def with_bulk_of(self, sums: ImportanceSums) -> "TailDiagnostics":
+        """From better nodes for the same bulk, which would lead along the same ridges."""
+        new = TailDiagnostics(sums)
+        new._along_ridges = self._along_ridges
+        return new
 
     def probes(self, sums: ImportanceSums) -> list[WeightedSample]:
         """The straight probes, and the costlier ones too if any quantity's tail looks heavy."""
@@ -49,6 +50,10 @@ class TailDiagnostics:
         terms = z ** (1 + second) * np.exp(self.bulk.log_weights)
         beyond = (terms * (z > (BULK if second else UNCENTRED_BULK))).sum(axis=1)
         if self.follow_ridges or (beyond > HEAVY * terms.sum(axis=1)).any():
+            if self._along_ridges is None:
+                self._along_ridges = probes.along_ridges(
+                    self.density, self.draws, self.log_evidence
+                )
             return [self._along_axes, self._along_ridges]
         return [self._along_axes]
 
