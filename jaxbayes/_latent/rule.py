@@ -65,7 +65,7 @@ from jaxbayes.errors import AccuracyError
 INNER_SHARE = 1 / 4
 """Of the aim. Marginals and events are refined only to this, so no smaller error is claimed."""
 SLACK = 3.0
-"""An answer from the outer grids that misses the aim by this factor goes to an ordinary rule."""
+"""A mean from the outer grids that misses the aim by this factor gets other nodes."""
 SELDOM, DIGITS = 1e-2, 5e-3
 """An event less likely than SELDOM gets points of its own, unless the nodes of the fit give it
 DIGITS as a relative error."""
@@ -257,7 +257,7 @@ class LatentRule(Rule):
             for k, found in self._tilted.means(of_theta, sizes, sound):
                 mean[shared[k]], error[shared[k]] = found
                 size[shared[k]] = max(sizes[k], abs(found.value))
-        again = np.flatnonzero((sole == NONE) & ~(error <= self._mean_goal * size))
+        again = np.flatnonzero((sole == NONE) & ~(error <= self.slack * self.goal * size))
         if len(again) and self._ordinary:
             mean[again], error[again] = self._ordinary.expect(
                 joint.on_axes(rows_of(function, again))
