@@ -263,7 +263,7 @@ def _predict(
         both = log_interpolated(np.moveaxis(both, 1, -1), known, ticks)
         np.moveaxis(beyond, axis, 0)[(ticks < known[0]) | (ticks > known[-1])] = True
     logs, log_sizes = both.reshape(2, -1)
-    order = np.argsort(log_sizes)
+    order = np.argsort(log_sizes)[:-1]  # even the grid of a negligible mode keeps one node
     total = np.exp(logs).sum() / min(np.exp(old.logs).sum() + 1e-12, 1)  # that of all the grids
     wanted[order[np.cumsum(np.exp(log_sizes[order])) < SKIPPED_SHARE * aim * total]] = False
     logs += top + len(shape.counts) * np.log(shape.step / old.shape.step)

@@ -71,10 +71,10 @@ def test_a_plate_is_integrated_on_grids_within_its_errors(seed):
     np.testing.assert_allclose(np.log10(post["ec50"].ppf(LEVELS)), quantiles, atol=1e-2 * sd)
 
 
-@pytest.mark.parametrize("seed", [ACTIVE, WEAK, INACTIVE])
+@pytest.mark.parametrize("seed", [ACTIVE, 8, WEAK, INACTIVE])
 def test_the_moments_of_an_ec50_count_the_plateau_of_no_effect(seed):
     """Even for the active compound, it holds three quarters of the variance."""
-    ec50, (x, weights) = plate()[seed]["ec50"], exact(seed)
+    ec50, (x, weights) = jb.fit(model, compound(seed))["ec50"], exact(seed)
     mean = weights @ 10**x
     assert ec50.mean() == pytest.approx(mean, rel=1e-3)
     assert ec50.std() == pytest.approx(np.sqrt(weights @ (10**x - mean) ** 2), rel=1e-3)
