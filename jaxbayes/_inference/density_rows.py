@@ -28,6 +28,8 @@ ATTEMPTS, ENOUGH = 3, MOST_ERROR / 2
 """Rows with a larger error are tried again, on a finer grid or a larger sample."""
 REMOTE = 1e-12
 """What a variance owes to lighter nodes, or to the last ones, counts as error: it may diverge."""
+MISSED = 1e3
+"""Mass that two grids both lack may be a narrow mode far away, so it counts so many times over."""
 LOCATING = slice(2, None, 4)
 """Of the bulk of the posterior, the points whose mixture places the grid."""
 LOG_SIZES = np.arange(28.0, 701, 32)
@@ -129,22 +131,26 @@ def _on_grid(
     density = np.array([np.exp(outcomes.log_terms(u, rows, x)) @ w / w.sum() for x, w in pairs])
     density = np.maximum(density, 0) * slopes  # (replicates, nodes, rows)
     y = np.where(density.any(axis=0), outcomes.outcome(u, rows)[0], 0)
-    total, mean, variance = _moments(density, y)
+    _, mean, variance = _moments(density, y)
     places = _quantiles(t, np.moveaxis(density, 1, -1), q)
     quantiles = outcomes.outcome(coordinates(places), rows)[0]
     table = averaged(np.concatenate([mean, variance, quantiles], axis=1))
 
     density = density.mean(axis=0, keepdims=True)
-    (_, middle, spread), (_, other_middle, other_spread) = (
-        (x[0, 0] for x in _moments(density[:, ::every], y[::every])) for every in (1, 2)
+    (total, middle, spread), (other_total, other_middle, other_spread) = (
+        (x[0, 0] for x in _moments(every * step * density[:, ::every], y[::every]))
+        for every in (1, 2)
     )
-    gaps = [step * total.mean(axis=0)[0] - 1, (middle - other_middle) / np.sqrt(spread)]
-    error = np.abs([*gaps, np.sqrt(other_spread / spread) - 1]).max(axis=0)
+    gaps = [
+        total - 1,
+        (middle - other_middle) / np.sqrt(spread),
+        np.sqrt(other_spread / spread) - 1,
+    ]
+    missed = np.maximum(np.abs(total - 1) - np.abs(total - other_total), 0)
     far = (step * density[0] < REMOTE) | (np.abs(t) > EXTENT - 1)[:, None]
     share = (far * step * density[0] * (y - middle) ** 2).sum(axis=0) / spread
-    return table, np.where(
-        share < MOST_ERROR / 10, np.nan_to_num(error + share, nan=np.inf), np.inf
-    )
+    error = np.abs(gaps).max(axis=0) + MISSED * missed + share
+    return table, np.where((share < MOST_ERROR / 10) & (error < np.inf), error, np.inf)
 
 
 def _moments(density: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:

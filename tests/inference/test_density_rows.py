@@ -119,3 +119,14 @@ def test_moments_that_extreme_parameters_take_away_are_infinite(prior, rows, fin
     assert ((table[["mean", "sd"]] < np.inf) == finite).all(axis=None)
     assert [one.mean() < np.inf, one.std() < np.inf] == finite
     assert table["50%"].to_numpy() == pytest.approx(np.exp(x[:8] / 2), rel=1e-3)
+
+
+def test_a_faint_narrow_mode_far_away_is_not_dropped():
+    def outcome(m):
+        parts = [dist.Normal(m, NOISE), dist.Normal(m + 47.0, NOISE)]
+        return dist.MixtureGeneral(dist.Categorical(np.array([0.999, 0.001])), parts)
+
+    x = np.linspace(-1, 1, 8)[:, None]
+    table = table_of(lambda m: Bare(outcome(m)), x, x[:, 0], x / 2, 8)
+    variance = NOISE**2 + (x[:, 0] / 2) ** 2 / (1 + (x**2).sum() / NOISE**2) + 0.999e-3 * 47**2
+    assert table["sd"].to_numpy() == pytest.approx(np.sqrt(variance), rel=7e-3)
