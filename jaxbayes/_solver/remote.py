@@ -12,9 +12,17 @@ from jaxbayes._core.density import Density
 from jaxbayes._core.views import member
 from jaxbayes._model.structure.priors import FlatAxes
 from jaxbayes._search.modes import Modes
+from jaxbayes._tails.conditional_tails import conditional_verdicts
 from jaxbayes._tails.flat_priors import among, check_rays
 from jaxbayes._tails.probes import off_centre
-from jaxbayes._tails.ray_ends import at, directions, end_of, few_distances, may_diverge
+from jaxbayes._tails.ray_ends import (
+    at,
+    directions,
+    end_of,
+    few_distances,
+    may_be_power_law,
+    may_diverge,
+)
 from jaxbayes._tails.remote_moments import at_end
 from jaxbayes.errors import JaxBayesError
 
@@ -38,7 +46,9 @@ def examine(density: Density, modes: Modes, flat: FlatAxes) -> Verdicts:
     logs = density.log_density(points, modes.problem)
     largest = np.abs(density.values(points, modes.problem)).max(axis=0, initial=1)
     suspect = may_diverge(ways, t, (logs + 2 * np.log(largest)).reshape(shape))
-    for row in np.flatnonzero(suspect.any(axis=1)).tolist():
+    heavy, powers = may_be_power_law(ways, t, logs.reshape(shape)), partial(_powers, density)
+    added = conditional_verdicts(density, origins.T, modes.problem, ways, heavy, powers).T
+    for row in np.flatnonzero(suspect.any(axis=1) | added.any(axis=1)).tolist():
         problem, origin = int(modes.problem[row]), origins[row]
         single = member(density, problem)
         endless = may_diverge(ways, t, logs[row].reshape(shape[1:])) & among(ways, flat.axes)
@@ -49,12 +59,12 @@ def examine(density: Density, modes: Modes, flat: FlatAxes) -> Verdicts:
             continue
         rays = np.flatnonzero(suspect[row]).tolist()
         ends = (end_of(single, ways.take([i]), origin) for i in rays)
-        total = sum(at_end(end, partial(_powers, single)) for end in ends if end)
+        total = added[row] + sum(at_end(end, partial(_powers, single)) for end in ends if end)
         if np.any(total):
             verdicts.moments[problem] = np.reshape(total, (2, -1))
     return verdicts
 
 
-def _powers(density: Density, points: np.ndarray) -> np.ndarray:
-    values = density.values(points)
+def _powers(density: Density, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
+    values = density.values(points, which)
     return np.vstack([values, values**2])

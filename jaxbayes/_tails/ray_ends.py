@@ -23,6 +23,8 @@ FEW_DISTANCES = np.array([[9.0, 15, 22, 40, 90, 180], [20, 100, 1e4, 1e8, 1e12, 
 """Those that show whether a ray needs a close look: in e-folds, and along linear axes alone."""
 SETTLED = 0.1
 """A ray needs that if it somewhere falls by fewer nats than this in an e-fold."""
+POWER_LAW = 1e8
+"""A density that falls by fewer nats than this in an e-fold, far out, may fall like a power."""
 LONGEST_DIAGONAL = 1e12
 """Further out, rounding would lose a diagonal's place beside the mode."""
 SPREAD_POWERS = 1, 2, -2
@@ -134,6 +136,11 @@ def may_diverge(ways: Directions, t: np.ndarray, logs: np.ndarray) -> np.ndarray
     """Which rays (..., r) need a close look, given log values (..., r, n) at `few_distances`."""
     fall, e_folds = -np.diff(logs + ways.log_volume(t)), np.diff(ways.e_folds(t))
     return ((fall < SETTLED * e_folds) & (logs[..., 1:] > LOG_ZERO)).any(axis=-1)
+
+
+def may_be_power_law(ways: Directions, t: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    """Which rays (..., r) may end so, given log densities (..., r, n) out to `few_distances`."""
+    return logs[..., -1] - logs[..., 0] > -POWER_LAW * ways.e_folds(t)[:, -1]
 
 
 class End(NamedTuple):

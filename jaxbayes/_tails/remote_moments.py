@@ -13,6 +13,7 @@ import numpy as np
 from jaxbayes._core.density import LOG_ZERO, Density, Function
 from jaxbayes._numerics.linalg import marginal_sd
 from jaxbayes._search.modes import Modes
+from jaxbayes._tails.conditional_tails import conditional_verdicts
 from jaxbayes._tails.divergence import HUGE
 from jaxbayes._tails.probes import off_centre
 from jaxbayes._tails.ray_ends import (
@@ -22,6 +23,7 @@ from jaxbayes._tails.ray_ends import (
     directions,
     end_of,
     few_distances,
+    may_be_power_law,
     may_diverge,
 )
 
@@ -30,8 +32,6 @@ OVERFLOW_POINTS, NEAREST = 256, 1e-2
 DEEPEST = 1e4
 """Nats. A density that has fallen further before a function overflows is too steep to be outgrown
 there: the function's log rises by only 1,400 nats in all."""
-POWER_LAW = 1e8
-"""A density that falls by fewer nats than this in an e-fold, far out, may fall like a power."""
 SLOWER = 0.8
 """Past an overflow, the slope of a function's log grows at this share of its last rate."""
 STEEPEST_POWER = 2.5
@@ -49,10 +49,12 @@ def remote_verdicts(density: Density, modes: Modes, function: Function) -> np.nd
     sizes = np.log(np.abs(values))
     finite = np.where(sizes < np.inf, sizes, -np.inf)
     level = may_diverge(ways, t, (logs + finite)[..., 1:]).sum(axis=0) > 0
-    heavy = logs[:, -1] - logs[:, 0] > -POWER_LAW * ways.e_folds(t)[:, -1]
+    heavy = may_be_power_law(ways, t, logs)
     first = (np.diff(sizes == np.inf) & (sizes[..., 1:] == np.inf)).any(axis=0)
     overflows = (first & (heavy[:, None] | (logs[:, :-1] > logs[:, :1] - DEEPEST))).any(axis=1)
-    verdicts = np.zeros(len(values))
+    bulk = origin[:, None], np.zeros(1, int)
+    verdicts = conditional_verdicts(density, *bulk, ways, heavy[None], lambda x, _: function(x))
+    verdicts = verdicts[:, 0] + np.zeros(len(values))
     for i in np.flatnonzero(level | overflows).tolist():
         way, found = ways.take(slice(i, i + 1)), np.zeros(len(values))
         end = end_of(density, way, origin) if level[i] or heavy[i] else None
