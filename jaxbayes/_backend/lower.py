@@ -59,7 +59,7 @@ class Emitter:
         self.unsafe: Any = False
 
     def __call__(self, output: Node) -> Any:
-        return self._emit(output, self._leaf, self._vectorised, False)
+        return self._emit([output], self._leaf, self._vectorised, False)[0]
 
     def _leaf(self, x: Node) -> Any:
         i = x.params[0]
@@ -76,8 +76,8 @@ class Emitter:
         return lax.ne(value, 0.0) if x.dtype == BOOL else value
 
     def _emit(
-        self, output: Node, leaf: Callable[[Node], Any], vectorised: bool, separate: bool
-    ) -> Any:
+        self, outputs: Sequence[Node], leaf: Callable[[Node], Any], vectorised: bool, separate: bool
+    ) -> list[Any]:
         seen: Values = {}
 
         def apply(x: Node, *args: Any) -> Any:
@@ -89,14 +89,15 @@ class Emitter:
                 return ((vectorised and x.spec.vectorised) or x.spec.jax)(*_aligned(args))
             if x.op == "rowsum":
                 length = self._scalars[x.args[0].params[1]].max().astype(int)
-                return self._rowsum(x.params[0], length, *map(_batched, args))
+                totals = self._rowsum(x.params, length, *map(_batched, args))
+                return jnp.stack(totals) if x.shape else totals[0]
             return x.spec.jax(x, *map(_batched, args))
 
         # A scalar constant gets no batch axes until it needs them, which spares JAX a broadcast.
-        interpreter = Interpreter([output], lambda x: partial(apply, x), lambda value: value[()])
-        return _batched(interpreter.run(leaf)[0])
+        interpreter = Interpreter(outputs, lambda x: partial(apply, x), lambda value: value[()])
+        return list(map(_batched, interpreter.run(leaf)))
 
-    def _rowsum(self, body: Node, length: Any, table: Any, *scalars: Any) -> Any:
+    def _rowsum(self, bodies: Sequence[Node], length: Any, table: Any, *scalars: Any) -> list[Any]:
         batch, capacity = batch_shape([table, *scalars]), table.shape[1]
         terms = _SEPARATED_TERMS if self._separate else _STEP_TERMS
         terms = terms if self._on_host else _ACCELERATOR_TERMS
@@ -104,25 +105,27 @@ class Emitter:
         rows = min(1 << (rows.bit_length() - 1), capacity & -capacity)
         # An overflow is marked by NaN, which a comparison would swallow.
         separate = self._separate and not any(
-            x.dtype == BOOL and x.args and x.op not in ("eq", "not") for x in walk([body])
+            x.dtype == BOOL and x.args and x.op not in ("eq", "not") for x in walk(bodies)
         )
 
-        def step(i: Any, total: Any) -> Any:
+        def step(i: Any, totals: list[Any]) -> list[Any]:
             part = lax.dynamic_slice_in_dim(table, i * rows, rows, 1, allow_negative_indices=False)
 
             def leaf(x: Node) -> Any:
                 at = x.params[0]
                 return lax.index_in_dim(part, at, 0, False) if x.op == "column" else scalars[at]
 
-            terms = self._emit(body, leaf, True, separate)
-            return lax.add(*_aligned([total, terms if self._on_host else terms.sum(axis=0)]))
+            return [
+                lax.add(*_aligned([total, terms if self._on_host else terms.sum(axis=0)]))
+                for total, terms in zip(totals, self._emit(bodies, leaf, True, separate))
+            ]
 
         steps = lax.div(length + (rows - 1), rows) if self._on_host else capacity // rows
         zeros = lax.full((rows if self._on_host else 1, *batch), 0.0, float)
-        total = lax.fori_loop(0, steps, step, zeros).sum(axis=0)
-        if separate:
+        totals = [x.sum(axis=0) for x in lax.fori_loop(0, steps, step, [zeros] * len(bodies))]
+        for total in totals if separate else ():
             self.unsafe |= jnp.isnan(total.sum())
-        return total
+        return totals
 
 
 def _batched(value: Any) -> Any:

@@ -51,9 +51,7 @@ def noise(staged: Staged, points: np.ndarray) -> np.ndarray:
         return value
 
     def semantics(x: Node) -> Callable[..., Any]:
-        return (
-            partial(_rowsum, x.params[0], semantics) if x.op == "rowsum" else partial(perturbed, x)
-        )
+        return partial(_rowsum, x, semantics) if x.op == "rowsum" else partial(perturbed, x)
 
     with np.errstate(all="ignore"):
         (logs,) = Evaluator([staged.kernel.output], (), semantics).run(partial(staged.leaf, runs))
@@ -67,8 +65,9 @@ def _is_integer(value: np.ndarray) -> np.ndarray:
     return (np.floor(value) == value) & (abs(value) < EXACT_LIMIT)
 
 
-def _rowsum(body: Node, semantics: Semantics, table: np.ndarray, *scalars: Any) -> np.ndarray:
+def _rowsum(x: Node, semantics: Semantics, table: np.ndarray, *scalars: Any) -> np.ndarray:
     stride = max(1, -(-table.shape[1] // _MOST_ROWS))
-    rows, evaluator = table[:, ::stride], Evaluator([body], (), semantics)
-    (terms,) = evaluator.run(lambda x: (rows if x.op == "column" else scalars)[x.params[0]])
-    return terms.sum(axis=0) * stride
+    rows, evaluator = table[:, ::stride], Evaluator(x.params, (), semantics)
+    bodies = evaluator.run(lambda y: (rows if y.op == "column" else scalars)[y.params[0]])
+    totals = np.broadcast_arrays(*(terms.sum(axis=0) * stride for terms in bodies))
+    return np.stack(totals) if x.shape else totals[0]

@@ -50,7 +50,7 @@ class Kernel:
     @cached_property
     def may_hide_overflow(self) -> bool:
         """Whether it takes the log or the root of what an exponential may make infinite."""
-        bodies = [x.params[0] for x in walk([self.output]) if x.op == "rowsum"]
+        bodies = [body for x in walk([self.output]) if x.op == "rowsum" for body in x.params]
         large: set[Node] = set()
         for x in walk([self.output, *bodies]):
             if x.op in ("log", "log1p", "sqrt", "pow") and x.args[0] in large:

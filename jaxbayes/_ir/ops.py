@@ -198,6 +198,7 @@ ELEMENTWISE: dict[str, Op] = {
         np.power,
         lax.pow,
         8,
+        vectorised=special.power,
         bounds=bounds.same_sign,
         domain=(_NOT_NEGATIVE,),
         smoothness="root",
@@ -283,7 +284,7 @@ ELEMENTWISE: dict[str, Op] = {
         **_TAIL,
     ),
     "log_ndtr": Op(sc.log_ndtr, special.log_ndtr, 2.5, bounds=_LOG_PROBABILITY, **_CONCAVE),
-    "lgamma": Op(sc.gammaln, lax.lgamma, 20, **_SMOOTH),
+    "lgamma": Op(sc.gammaln, lax.lgamma, 20, vectorised=special.lgamma, **_SMOOTH),
     "log_rising": _generic(
         special.log_rising, cost=5, vectorised=special.vectorised_log_rising, **_SMOOTH
     ),
@@ -420,7 +421,7 @@ OTHERS: dict[str, Op] = {
     "qr_factor": _table(tables.qr_factor),
     "order": _table(tables.order),
     "running": _table(tables.running),
-    # The sum of a body over the rows of a table. Each back end has its own loop for it.
+    # The sum of a body, or of each of several, over a table's rows. Each back end has its own loop.
     "rowsum": Op(cost=0),
 }
 

@@ -193,20 +193,45 @@ def vectorised_log1mexp(z: Array) -> Array:
     return _log_of_sum(lax.neg(lax.expm1(z)), lax.neg(lax.exp(z)))
 
 
+def power(a: Any, b: Any) -> Array:
+    """Its relative error is that of b log a. A negative number has only its integer powers."""
+    a, b = (broadcast_to(x, np.broadcast_shapes(np.shape(a), np.shape(b))) for x in (a, b))
+    size, half = lax.exp(lax.mul(b, log(lax.abs(a)))), lax.mul(b, 0.5)
+    signed = lax.select(lax.eq(lax.floor(half), half), size, lax.neg(size))
+    signed = where(lax.eq(lax.floor(b), b), signed, np.nan)
+    return where(lax.eq(b, 0.0) | lax.eq(a, 1.0), 1.0, lax.select(lax.lt(a, 0.0), signed, size))
+
+
+def _correction(x: Array) -> Array:
+    """What Stirling's formula leaves of lgamma, from `_STIRLING_SHIFT` on."""
+    r = lax.div(1.0, x)
+    return lax.mul(r, _horner(_STIRLING, lax.mul(r, r)))
+
+
+def lgamma(x: Array) -> Array:
+    """A small x is stepped up by the recurrence. One below zero is reflected first."""
+    negative, size = lax.lt(x, 0.0), lax.abs(x)
+    small, product = lax.lt(size, float(_STIRLING_SHIFT)), size
+    for i in range(1, _STIRLING_SHIFT):
+        product = lax.mul(product, lax.add(size, float(i)))
+    product, a = where(small, product, 1.0), lax.select(small, size + _STIRLING_SHIFT, size)
+    stirling = (a - 0.5) * (log(a) - 1.0) + (math.log(2 * math.pi) - 1) / 2 + _correction(a)
+    # Gamma(x) Gamma(-x) = -pi / (x sin(pi x)).
+    angle = math.pi * (x - lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN))
+    sine = lax.abs(x * angle * _horner(_SINE, angle * angle)) / math.pi
+    positive = stirling - log(lax.select(negative, product / sine, product))
+    return lax.select(negative, lax.neg(positive), positive)
+
+
 def vectorised_log_rising(a: Array, k: Array) -> Array:
     """Step a up by the gamma function's recurrence, until Stirling's series holds to rounding."""
-
-    def correction(x: Array) -> Array:
-        r = lax.div(1.0, x)
-        return lax.mul(r, _horner(_STIRLING, lax.mul(r, r)))
-
     ratio: Any = 1.0
     for i in range(_STIRLING_SHIFT):
         ratio = lax.mul(ratio, lax.add(lax.div(k, lax.add(a, float(i))), 1.0))
     a = lax.add(a, float(_STIRLING_SHIFT))
     b = lax.add(a, k)
-    series = (a - 0.5) * log1p(lax.div(k, a)) + k * (log(b) - 1.0) + (correction(b) - correction(a))
-    return series - log(ratio)
+    series = (a - 0.5) * log1p(lax.div(k, a)) + k * (log(b) - 1.0)
+    return series + (_correction(b) - _correction(a)) - log(ratio)
 
 
 def vectorised_betaln(a: Array, b: Array) -> Array:

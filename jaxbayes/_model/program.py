@@ -30,6 +30,7 @@ from jaxbayes._ir.node import FLOAT, Node, node, walk
 from jaxbayes._ir.passes.curvature import concave_if
 from jaxbayes._ir.passes.margins import clauses, violation
 from jaxbayes._ir.rows import algebra as rows
+from jaxbayes._ir.rows.fusion import fused
 from jaxbayes._model.cache import cached
 from jaxbayes._model.changes.held import Held
 from jaxbayes._model.parameterisation import Parameterisation
@@ -123,9 +124,8 @@ class LogDensityProgram:
         clipped = simplify("min", simplify("max", broken, VIOLATION_RANGE[0]), VIOLATION_RANGE[1])
         outside = simplify("mul", clipped, OUTSIDE)
         value = simplify("select", simplify("lt", 0.0, broken), outside, value)
-        return Program(
-            simplify("select", nonzero(MAGNITUDE), size, value), [valid, self.layout.box]
-        )
+        output = simplify("select", nonzero(MAGNITUDE), size, value)
+        return Program(fused(output), [valid, self.layout.box])
 
     def _total(self, by_rows: Callable[[Node], Node]) -> Node:
         totals = {PRIOR: ZERO, LIKELIHOOD: ZERO}

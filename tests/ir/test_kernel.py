@@ -310,6 +310,21 @@ def test_vectorised_waves_normal_tails_and_beta_function():
     assert np.asarray(beta) == pytest.approx(exact, rel=1e-13, abs=1e-13)
 
 
+def test_vectorised_log_gamma_holds_on_both_sides_of_zero():
+    x = np.concatenate([SIZES, -SIZES[(SIZES > 1e-100) & (SIZES < 1e15)], [0, -3, np.inf, np.nan]])
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(special.lgamma)(x))
+
+    assert found == pytest.approx(sc.gammaln(x), rel=1e-14, abs=1e-14, nan_ok=True)
+
+
+def test_vectorised_powers_have_the_usual_signs_and_special_values():
+    a = np.array([0, 1e-9, 0.3, 1, 7, 1e9, np.inf, -0.3, -1, -7, np.nan])[:, None]
+    b = np.array([0, 1, 2, 3, -1, -2, 0.5, -2.5, 20, np.nan])[None]
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        np.testing.assert_allclose(jax.jit(special.power)(a, b), a**b, rtol=1e-13)
+
+
 def test_vectorised_log_has_the_usual_special_values():
     with jax.enable_x64(True):
         found = np.asarray(jax.jit(special.log)(np.array([0, np.inf, -1, np.nan, 1])))

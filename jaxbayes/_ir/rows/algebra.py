@@ -30,7 +30,7 @@ _MAX_PARTS = 500
 """Past this many parts, the rest of a sum is not taken apart."""
 _FEW = 4
 """A vector of parameters this short is written out, which spares XLA a loop."""
-_COSTLY_NS = ELEMENTWISE["exp"].cost
+COSTLY_NS = ELEMENTWISE["exp"].cost
 """An operation as slow as this is worth sharing between the atoms that need it."""
 _EMBEDDED = (0.0, 1.0, -1.0, 2.0, 0.5, -0.5, math.inf, -math.inf)
 """Constants that come from the form of a density, and so stay the same when its data change."""
@@ -200,7 +200,7 @@ def _groups(atoms: dict[Atom, Node]) -> list[dict[Atom, Node]]:
     """
     groups: dict[tuple[frozenset[Node], Node | None], dict[Atom, Node]] = {}
     costly = {
-        atom: next((y for y in row_work(atom[0]) if y.spec.cost >= _COSTLY_NS), None)
+        atom: next((y for y in row_work(atom[0]) if y.spec.cost >= COSTLY_NS), None)
         for atom in atoms
     }
     for atom in sorted(atoms, key=lambda atom: costly[atom] is None):
