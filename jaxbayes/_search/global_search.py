@@ -47,6 +47,8 @@ LINES_WORK, LINES_OVERHEAD, LINE_SIZES = 2e5, 10.0, (256, 16384)
 sizes. They are a small part of the quickest fit, and a cheap density gets denser ones."""
 DENSE_WORK, DENSE_OVERHEAD, DENSE_SIZES = 1e8, 500.0, (2**9, 2**15)
 """The same for the scan and each line of the second search, which only a slow fit will need."""
+LATER_LINES = 4
+"""Past its highest few modes, each line of that search has so many times fewer points."""
 DENSE_REGION, DENSE_STARTS, NON_SMOOTH_STARTS = 16, 128, 16
 """In that search: the fewest points an axis for each start, and the most starts if any mode is
 smooth and if none is."""
@@ -207,7 +209,8 @@ def _follow(
     density: Density, modes: Modes, visited: Modes, effort: Effort, refiner: LineRefiner
 ) -> Modes:
     """Scan the lines through one problem's modes that matter, until all have been ``visited``."""
-    for _ in range(effort.rounds):
+    sparser = max(effort.line // LATER_LINES, min(effort.line, DENSE_SIZES[0]))
+    for later in range(effort.rounds):
         heavy = significant(modes, NEGLIGIBLE)
         if len(density.axes) > FEW_AXES and len(visited.problem):
             heavy = heavy.take(heavy.smooth)
@@ -215,7 +218,7 @@ def _follow(
         if not len(fresh.problem):
             break
         visited = join([visited, fresh])
-        starts, _, lines = scan_lines(density, fresh, effort.line)
+        starts, _, lines = scan_lines(density, fresh, sparser if later else effort.line)
         hidden = refiner.starts(fresh, lines).take(slice(effort.starts if effort.frugal else None))
         modes = _add_modes(density, modes, hidden, effort)
         new = np.flatnonzero(~near_any(modes, starts.point[:MOST_CANDIDATES]))

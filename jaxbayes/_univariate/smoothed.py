@@ -12,6 +12,7 @@ and Statistical Computing 4.
 """
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -126,9 +127,15 @@ class ScoreSpline:
         self.seen = x[[0, -1]]
         self.abscissa = _Abscissa(at)
         places, index = np.unique(self.abscissa.forward(at)[0], return_index=True)
-        self.spline = _fit(places, z[index], NOISE * noise[index] + LEAST_SLACK)
+        self._data = places, z[index], NOISE * noise[index] + LEAST_SLACK
         central = np.interp(CHECKED, levels, noise * _normal_density(z))
         self.error = _quantile_error(lambda q: np.interp(ndtri(q), z, at), CHECKED, central)
+
+    @cached_property
+    @ignore_fp_errors
+    def spline(self) -> _Spline:
+        """It is fitted only once its error has been found small enough."""
+        return _fit(*self._data)
 
 
 def _score_errors(

@@ -31,7 +31,7 @@ LEAST_MODE_SHARES, LEAST_FITTED_SHARE = 0.02, 1e-4
 """Added to the shares, so that no component is starved by Laplace's estimate or by one round."""
 NEGLIGIBLE_SHARE = 1e-6
 """Of the mass, with its influence counted in, below which a component is dropped."""
-TRUNCATED = 5.0
+TRUNCATED = 3.0
 """A component is zero at points that are this many times further from it than from the nearest, so
 that a node is weighted against only a few of many components."""
 CHUNK = 2**14

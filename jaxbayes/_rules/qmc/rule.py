@@ -322,7 +322,7 @@ class ImportanceRule(Rule):
                 most = min(most, self._quickly_affordable)
             if not (spline.error > aim and 2 * count < most):
                 return Smoothed(spline, quantity.support(spline.seen))
-            wanted = np.rint(np.log2(forecast(1, spline.error, aim)))
+            wanted = np.rint(settings.CDF_RATE * np.log2(spline.error / aim) + 0.25)
             sizes = sizes * 2 ** max(int(min(wanted, np.log2(most / count))), 1)
 
     def _atoms(self, quantity: Quantity) -> Discrete | None:

@@ -90,6 +90,8 @@ COLUMN_COST = 60.0
 NEAR_FOR_CDF = 1.7
 """Nor is the sample doubled for a distribution function within this factor of the aim. Its error
 is that of the plain counts, which the spline through them lowers by about as much."""
+CDF_RATE = 1.8
+"""A step gains little from even points: its nodes grow as about this power of the accuracy."""
 REPLICATE_NODES = 2**10, 2**12, 2**15, 2**17, 2**19
 """The samples on which a table's quantiles are sought. The first two only steer the search."""
 SEEDED_BUDGET, SEED_NODES, QUICK_NODES = 1.5e9, 2**14, 2**17
