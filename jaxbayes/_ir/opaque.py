@@ -23,8 +23,9 @@ _WHILE_STEPS = 30
 """A guess at the steps of a while loop. Like every cost, it only sizes tiles."""
 _FUSED_NS = 0.2
 """The cost of an element within a loop, where XLA fuses the arithmetic across the points."""
-_ONE_BY_ONE = 64
-"""A solver takes so few points one at a time, for which it compiles in half the time."""
+_PIECES, _SOLVER_PIECES = (64, 511), (1, 64)
+"""The points in a piece, and the most that are taken in such pieces to spare a compilation. For one
+point, a solver compiles in half the time."""
 _MATRIX_PRIMITIVES = ("cholesky", "triangular_solve", "lu", "eigh", "svd", "qr")
 
 
@@ -99,12 +100,13 @@ class Opaque:
     def eager(self, *values: Any) -> list[Any]:
         """The results for NumPy values. Points are padded to 64, 512, ..., so few compile."""
         points = batch_shape(values)[1]
-        if self.has_limit and 1 < points <= _ONE_BY_ONE and all(map(is_native, self.results)):
+        piece, most = _SOLVER_PIECES if self.has_limit else _PIECES
+        if piece < points <= most and all(map(is_native, self.results)):
             each = (
-                self.eager(*(v if v.shape[-1] == 1 else v[..., [i]] for v in values))
-                for i in range(points)
+                self.eager(*(v if v.shape[-1] == 1 else _cut(v, i, piece) for v in values))
+                for i in range(0, points, piece)
             )
-            return [np.concatenate(parts, axis=-1) for parts in zip(*each)]
+            return [np.concatenate(parts, axis=-1)[..., :points] for parts in zip(*each)]
         extra = 0 if points == 1 else 8 ** max(2, -(-(points - 1).bit_length() // 3)) - points
         padded = [
             v if v.shape[-1] == 1 else np.pad(v, [(0, 0)] * (v.ndim - 1) + [(0, extra)], "edge")
@@ -119,6 +121,11 @@ class Opaque:
         return [
             (np.asarray(r) if isinstance(r.dtype, np.dtype) else r)[..., :points] for r in results
         ]
+
+
+def _cut(value: np.ndarray, start: int, size: int) -> np.ndarray:
+    """So many points, with the last repeated if need be."""
+    return value.take(np.arange(start, start + size), axis=-1, mode="clip")
 
 
 def _cast(value: Any, dtype: Any) -> Any:
