@@ -205,11 +205,15 @@ def _evaluate(
         found = wanted & (logs > floor + SURPRISE)
         if final or wanted.all() or not (front := _beside(grids, found) & ~wanted).any():
             break
+        seen = wanted.copy()
         while front.any():
             at, log_volumes = with_volumes(front)
             logs[front] = density.log_density(at) + log_volumes - log_evidence
-            wanted |= front
-            front = _beside(grids, front & (logs > floor)) & ~wanted
+            seen |= front
+            front = _beside(grids, front & (logs > floor)) & ~seen
+        if not (seen & ~wanted & (logs > floor)).any():
+            break
+        wanted = seen
     # A moment that has just been found to diverge must not lead the next grid into its tail.
     new = summed.moments.scales
     if (new.no_sd == scales.no_sd).all() and (new.no_mean == scales.no_mean).all():

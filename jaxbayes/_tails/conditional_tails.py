@@ -18,6 +18,8 @@ OFFSETS = np.outer([-1, 1], [1.5, 3, 6, 12, 24]).ravel()
 """By which each of the other coordinates is moved."""
 FINER = 2 ** np.outer([1 / 4, 1 / 24], np.arange(-3, 4))
 """The factors by which the best offset is then changed, in two rounds."""
+HOPELESS = 1e3
+"""They lower a rate by no more than this factor."""
 FAR = np.array([1e4, LIMITS["log"]])
 """The coordinates at which a log axis is held. The nearer suits a scale with an upper bound."""
 E_FOLDS = np.array([25.0, 50, 100])
@@ -54,8 +56,9 @@ def conditional_verdicts(
     for linear in True, False:
         if (chosen := (power > 0).any(axis=0) & (ways.linear[rays] == linear)).any():
             some = _Tails(density, *(x[..., chosen] for x in tails.fields))
+            steepest = np.nanmax(power[:, chosen], axis=0)
             for far in [None] if linear else FAR:
-                np.add.at(verdicts.T, rows[chosen], some.verdicts(function, far).T)
+                np.add.at(verdicts.T, rows[chosen], some.verdicts(function, far, steepest).T)
     return verdicts
 
 
@@ -94,15 +97,15 @@ class _Tails:
             rates = (logs[:, :1] - logs[:, 1:] + OVERFLOW) / far
         return np.where(rates > 0, rates, np.inf)
 
-    def verdicts(self, function: Callable, far: float | None) -> np.ndarray:
-        """Those (k, m) of each tail."""
+    def verdicts(self, function: Callable, far: float | None, steepest: np.ndarray) -> np.ndarray:
+        """Those (k, m) of each tail, given the highest power (m,) of the function from the bulk."""
         d, each, rates = len(self.step), np.arange(len(self.which)), partial(self.rates, far)
         others = np.nonzero(self.step[..., 0].T == 0)[1].reshape(-1, d - 1)
         moves = (np.eye(d)[:, others, None] * OFFSETS).reshape(d, len(each), -1)
         for factors in *FINER, np.ones(1):
             found = rates(self.origins + moves)
             moves = moves[:, each, found.argmin(axis=1), None] * factors
-            if not (found < np.inf).any():
+            if not (found.min(axis=1) < HOPELESS * steepest).any():
                 return np.zeros((1, len(each)))
         power, sign = self.growth(function, starts := self.origins + moves)
         if (diverges := power > (rate := found.min(axis=1)) * (1 + STEADY)).any():
