@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxbayes._core.density import Function
 from jaxbayes._core.factorisation import Factorisation
+from jaxbayes._core.limits import WORST_USABLE
 from jaxbayes._numerics.blas import single_blas_thread
 from jaxbayes._numerics.calibration import Subsampler
 from jaxbayes._numerics.estimate import Estimate
@@ -31,6 +32,8 @@ ACCEPTED = {256: 2.0, 1024: 4.0}
 """By the size of each sample: the error of a mean, at four standard errors, in units of the aim."""
 LAST_ACCEPTED = 7.0
 """The same on all the nodes of a hierarchy, for which a finer rule may take seconds."""
+MOST_ERROR = 0.8 * WORST_USABLE
+"""However rough the fit is, a mean must be good enough for the table to be accepted."""
 STEP = 8192
 """The points at which a function is evaluated at once."""
 
@@ -115,7 +118,8 @@ class SubsampleRule(Rule):
             pieces = np.split(flat, range(STEP, flat.shape[1], STEP), axis=1)
             values = np.hstack([function(piece)[left] for piece in pieces])
             mean, error = sample.mean(values)
-            met = error <= allowed * self.goal * (np.abs(values) @ np.abs(sample.weights.ravel()))
+            size = np.abs(values) @ np.abs(sample.weights.ravel())
+            met = error <= min(allowed * self.goal, MOST_ERROR) * size
             result.value[left[met]], result.error[left[met]] = mean[met], error[met]
             if not len(left := left[~met]):
                 break
