@@ -166,8 +166,11 @@ class Runner:
             return self._mesh.size
         return CORES if self._on_host else 1
 
-    def _tile_for(self, count: int, is_long: bool) -> tuple[Tile, int]:
-        """The tile and its size for so many points. A CPU's is the large one if ``is_long``."""
+    def _tile_for(self, count: int, is_long: bool, medium: bool = False) -> tuple[Tile, int]:
+        """The tile and its size for so many points. A CPU's may be the ``medium`` one, and is
+        otherwise the large one if ``is_long``."""
+        if self._on_host and medium:
+            return _large_tile, self._medium
         if self._on_host:
             return (_large_tile, self._large) if is_long else (_small_tile, self._small)
 
@@ -289,9 +292,7 @@ class Runner:
 
     def _single(self, points: np.ndarray) -> np.ndarray:
         d, count = points.shape
-        tile, size = self._tile_for(count, self._is_long(count))
-        if self._on_host and d >= FEW:
-            tile, size = _large_tile, self._medium
+        tile, size = self._tile_for(count, self._is_long(count), d >= FEW)
 
         def job(start: int) -> Job:
             part = points[:, None, start : start + size]

@@ -77,6 +77,8 @@ class IndependentGroups(NamedTuple):
     """Of each group's effect."""
     unique_index: np.ndarray
     """For each group, its number among the unique groups, which count through the blocks."""
+    unobserved: tuple[np.ndarray, ...]
+    """The scalars, shared or not, that are in no term but their prior, in sets with like tails."""
 
 
 @dataclass(frozen=True, eq=False)

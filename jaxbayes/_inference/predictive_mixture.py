@@ -188,6 +188,11 @@ class PredictiveMixtures:
         variance = self["variance"](points, members) if "variance" in self.aspects else 0.0
         return self["mean"](points, members), variance
 
+    def _noise(self, points: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """The conditional width, or for want of one the sd, which a tail may inflate."""
+        width = self["width"](points, members)
+        return np.where(np.isnan(width), np.sqrt(self["variance"](points, members)), width)
+
     def _missing_moments(self, members: np.ndarray) -> np.ndarray:
         """For both moments (members, 2): 0, or the inf or nan that a conditional one is."""
         probes = self.solution.probes[:, None]
@@ -211,6 +216,7 @@ class PredictiveMixtures:
             distinct, back = np.unique(member[index], return_inverse=True)
             m, v = self._conditional_moments(points, members[distinct])
             z = (m - centre[distinct, None]) / unit[distinct, None]
+            z[np.isnan(z)] = 0  # where there is no mean, the variance is infinite
             values = np.stack([z, z * z + v / unit[distinct, None] ** 2])[power[index], back]
             return np.where(np.isnan(values), 0, values)
 
@@ -218,7 +224,7 @@ class PredictiveMixtures:
         means[member, power], errors[member, power] = self.solution.means(
             standardised, len(member), 1.0, growing=True
         )
-        first, second = means.T
+        (first, second), errors = means.T, np.where(np.isinf(means), 0, errors)
         sd = np.where(
             np.isinf(means).any(axis=1), np.inf, np.sqrt(np.maximum(second - first**2, 0))
         )
@@ -231,7 +237,7 @@ class PredictiveMixtures:
             # The mean is undefined if even the size of the noise has none.
             heavy = np.flatnonzero(np.isfinite(mean) & np.isinf(second))
             noise = self.solution.means(
-                lambda points, i: np.sqrt(self["variance"](points, members[heavy[i]])), len(heavy)
+                lambda at, i: self._noise(at, members[heavy[i]]), len(heavy)
             )
             mean[heavy[np.isinf(noise.value)]] = np.nan
         return mean, np.where(np.isnan(mean), np.nan, unit * sd), error

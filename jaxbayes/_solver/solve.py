@@ -12,7 +12,7 @@ from jaxbayes._model.target import Stack, Target
 from jaxbayes._numerics.floats import ignore_fp_errors
 from jaxbayes._solution.rule import Rule
 from jaxbayes._solution.solution import Solution
-from jaxbayes._solver import unevaluated
+from jaxbayes._solver import remote, unevaluated
 from jaxbayes._solver.methods import MANY_AIM, choose
 from jaxbayes._solver.problems import Problems, Tick
 from jaxbayes._tails.flat_priors import DiffusePriorError
@@ -114,7 +114,8 @@ def _accepted(
         shared = rule.factorisation.shared_axes.tolist() if rule.factorisation else None
         failed = unevaluated.find(problems.single(problem), rule.nodes(), rule.aim, shared)
     unknown = tuple(i for i in problems.unknown.get(problem, ()) if np.isnan(rule.integral.sd[i]))
-    solution = Solution(rule, int(problems.density.spent[problem]), failed, unknown)
+    evaluations = int(problems.density.spent[problem])
+    solution = Solution(remote.with_unobserved_tails(rule), evaluations, failed, unknown)
     if solution.error <= limit:
         return solution
     if failed and solution.error > 1.1 * rule.integral.error:

@@ -53,7 +53,9 @@ def remote_verdicts(density: Density, modes: Modes, function: Function) -> np.nd
     first = (np.diff(sizes == np.inf) & (sizes[..., 1:] == np.inf)).any(axis=0)
     overflows = (first & (heavy[:, None] | (logs[:, :-1] > logs[:, :1] - DEEPEST))).any(axis=1)
     bulk = origin[:, None], np.zeros(1, int)
-    verdicts = conditional_verdicts(density, *bulk, ways, heavy[None], lambda x, _: function(x))
+    verdicts = conditional_verdicts(
+        density, lambda x, _: function(x), *bulk, ways, True, heavy[None]
+    )
     verdicts = verdicts[:, 0] + np.zeros(len(values))
     for i in np.flatnonzero(level | overflows).tolist():
         way, found = ways.take(slice(i, i + 1)), np.zeros(len(values))

@@ -14,6 +14,7 @@ from jax.experimental.ode import odeint
 from scipy import special as sc
 from scipy import stats
 
+from jaxbayes._core.density import LOG_ZERO
 from jaxbayes._ir import special
 from jaxbayes._ir.ops import ELEMENTWISE
 from jaxbayes._model import variants
@@ -234,6 +235,38 @@ def test_product_sums_are_right_whether_or_not_an_exponential_separates(log_rate
     top, lines, *_ = variants.in_model_units(read(model, {"x": x, "y": y})).product_sums(axes)
 
     assert lines * np.exp(top) == pytest.approx(exact.sum((1, 2)), rel=1e-10, abs=0)
+
+
+def peak_on_a_slope(x, y):
+    a, b = numpyro.sample("a", dist.Normal(0, 5)), numpyro.sample("b", dist.Normal(0, 5))
+    numpyro.sample("y", dist.Poisson(jnp.exp(a * x) + b * jnp.exp(-((x - a) ** 2))), obs=y)
+
+
+def test_loops_that_share_costly_work_are_one_and_keep_their_own_sums():
+    """The rate is negative only in rows with no counts, which the sum of its logs leaves out."""
+    x = np.linspace(-2, 2, 41)
+    y = np.where(x > 0.5, np.arange(41) % 4, 0)
+    target = read(peak_on_a_slope, {"x": x, "y": y})
+    assert len(target.staged.density.kernel.tables) == 1
+    points = np.array([[0.3, -1.0, 1.0, 0.1], [2.0, 0.5, -1.0, -1.05]])
+    rates = np.exp(points[0, :, None] * x) + points[1, :, None] * np.exp(
+        -((x - points[0, :, None]) ** 2)
+    )
+    exact = stats.poisson.logpmf(y, rates).sum(axis=1) + stats.norm(0, 5).logpdf(points).sum(axis=0)
+    found = target.log_density(points)
+    assert found[:3] == pytest.approx(exact[:3], rel=1e-13)
+    assert rates[3].min() < 0 < rates[3, y > 0].min()
+    assert -np.inf < found[3] < LOG_ZERO
+    assert (target.measured_rounding(points[:, :3]) < 1e-12).all()
+
+
+def test_loops_over_different_rows_stay_apart():
+    def ordinal(x, y):
+        b = numpyro.sample("b", dist.Normal())
+        numpyro.sample("y", dist.OrderedLogistic(b * x, np.array([-1.0, 0.3, 1.2])), obs=y)
+
+    staged = read(ordinal, {"x": np.linspace(-2, 2, 400), "y": np.arange(400) % 4}).staged.density
+    assert min(staged.arrays[i].shape[1] for i in staged.kernel.tables) == 100
 
 
 @pytest.fixture

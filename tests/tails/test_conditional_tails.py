@@ -5,7 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import integrate
+from scipy import integrate, stats
 
 import jaxbayes as jb
 
@@ -90,3 +90,74 @@ def test_each_data_set_of_a_batch_has_its_own_verdict():
 
     posts = jb.fit_many(model, [{"width": np.array(w), "y": Y} for w in (2.0, 0.4, 0.8)])
     assert [finite(post["u"]) for post in posts] == [[False, False], [True, True], [True, False]]
+
+
+@pytest.mark.parametrize(
+    ("prior", "family", "expected"),
+    [
+        (dist.Exponential(1), dist.Normal, [False, False]),
+        (dist.HalfNormal(0.8), dist.Normal, [True, False]),
+        (dist.HalfNormal(0.3), dist.Normal, [True, True]),
+        (dist.HalfNormal(0.3), dist.Laplace, [False, False]),
+    ],
+)
+def test_the_exponential_of_a_real_parameter_has_the_same_moments(prior, family, expected):
+    post = jb.fit(model_of(prior, lambda s: family(0, s)), {"y": Y})
+    assert finite(post.derive(lambda u: jnp.exp(u))) == expected
+
+
+GROUP = np.arange(400) % 20
+IN_GROUPS = {"group": GROUP, "y": 0.3 * np.cos(GROUP) + Y / 2}
+
+
+def test_a_group_without_rows_keeps_the_tails_of_its_prior():
+    def model(group, y):
+        freedom = numpyro.sample("freedom", dist.Gamma(30, 1))
+        u = numpyro.sample("u", dist.StudentT(freedom, 0, 0.3).expand([22]))
+        numpyro.sample("y", dist.Normal(u[group], 0.1), obs=y)
+
+    table = jb.fit(model, IN_GROUPS).summary()
+    assert table.index[table["mean"].isna()].tolist() == ["u[20]", "u[21]"]
+    assert np.isfinite(table["sd"]).sum() == 21
+
+
+def test_so_does_a_new_effect_beside_the_groups():
+    def model(group, y):
+        tau = numpyro.sample("tau", dist.HalfCauchy(1))
+        u = numpyro.sample("u", dist.Normal(0, tau).expand([20]))
+        numpyro.sample("new", dist.LogNormal(0, tau))
+        numpyro.sample("y", dist.Poisson(5 * jnp.exp(u[group])), obs=y)
+
+    post = jb.fit(model, {"group": GROUP, "y": np.rint(5 * np.exp(IN_GROUPS["y"]))})
+    assert post["new"].mean() == np.inf
+    assert finite(post["tau"]) == [True, True]
+
+
+def student(y=None, least=0.0):
+    freedom = least + numpyro.sample("freedom", dist.Gamma(2, 0.1))
+    numpyro.sample("y", dist.StudentT(freedom, numpyro.sample("m", dist.Normal(0, 3))), obs=y)
+
+
+@pytest.mark.parametrize(("least", "mean"), [(0.0, np.nan), (1.0, 0.0)])
+def test_a_predicted_student_t_has_no_mean_rather_than_an_infinite_one(least, mean):
+    y = stats.t(5).ppf(np.linspace(0.02, 0.98, 20))
+    outcome = jb.fit(student, {"y": y, "least": least}).predict({})["y"]
+    assert outcome.mean() == pytest.approx(mean, abs=1e-6, nan_ok=True)
+
+
+@pytest.mark.parametrize("rows", range(300, 900, 75))
+def test_its_mean_is_given_however_faint_the_region_with_no_variance_is(rows):
+    y = stats.t(5).ppf((np.arange(rows) + 0.5) / rows)
+    outcome = jb.fit(student, {"y": y}).predict({})["y"]
+    assert outcome.mean() == pytest.approx(0, abs=1e-6)
+    assert outcome.std() > 1.2
+
+
+def test_a_skew_outcome_keeps_its_mean_where_its_sd_has_no_mean():
+    """Given s, those grow as exp(s² / 2) and exp(s²), and the prior falls between the two."""
+
+    def model(y=None):
+        numpyro.sample("y", lognormal(numpyro.sample("s", dist.HalfNormal(0.9))), obs=y)
+
+    outcome = jb.fit(model, {"y": np.exp(Y)}).predict({})["y"]
+    assert finite(outcome) == [True, False]

@@ -21,7 +21,7 @@ def fused(output: Node) -> Node:
                 groups.remove(other)
                 work, members = work | other[1], other[2] + members
             groups.append((source, work, members))
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for *_, members in (group for group in groups if len(group[2]) > 1):
         loop = _joined(members)
         replacements |= {x: node("index", (loop,), (0, i)) for i, x in enumerate(members)}

@@ -15,7 +15,7 @@ from jaxbayes._core.factorisation import Factorisation, IndependentGroups
 from jaxbayes._core.limits import MOST_SHARED
 from jaxbayes._ir import shapes
 from jaxbayes._ir.build import ZERO, broadcast, combine, simplify
-from jaxbayes._ir.node import Node, const, walk
+from jaxbayes._ir.node import Node, const, leaves, walk
 from jaxbayes._ir.passes.dependence import Dependence
 from jaxbayes._ir.passes.margins import clauses, violation
 from jaxbayes._ir.rows import algebra as rows
@@ -31,6 +31,8 @@ _PADDING = 1.6
 """Groups share a block while padding them to the largest adds no more than this factor of rows."""
 _FREE_PADDING = 256
 """Rows of padding that cost less than another block would."""
+_MOST_UNOBSERVED = 8
+"""If more scalars of a site have no rows and differ from each other, one stands for the rest."""
 
 
 class _GroupedRows(NamedTuple):
@@ -132,9 +134,31 @@ class _Factoriser:
         free = np.concatenate([self.first[name] + self.free[name] for name in self.spans])
 
         names = tuple(target.axes[i].name for span in self.spans.values() for i in span)
-        groups_terms = IndependentGroups(tuple(blocks), constant, names, unique_index[free])
+        unobserved = self._unobserved(all_rows, unique_index)
+        groups_terms = IndependentGroups(
+            tuple(blocks), constant, names, unique_index[free], unobserved
+        )
         recipe = factorise, (target, tuple(self.spans))
         return factorisation_of(target, shared, tuple(self.spans), groups_terms, recipe)
+
+    def _unobserved(
+        self, all_rows: Sequence[_GroupedRows], unique_index: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """See `IndependentGroups.unobserved`."""
+        program, result = self.target.program, []
+        used = {x for t in program.terms for x in leaves([t.log_prob], "latent") if x != t.name}
+        counts = [np.diff(part.starts) for part in all_rows if part.power and not part.prior_of]
+        empty = sum(counts, np.zeros(self.count)) == 0
+        for name in self.target.sites.axes:
+            scalars = kinds = np.array(program.layout.sites[name].scalars, int)
+            if name in self.spans:
+                groups = self.first[name] + self.free[name]
+                scalars, kinds = scalars[empty[groups]], unique_index[groups][empty[groups]]
+            elif name in used:
+                continue
+            kinds = kinds * (len(np.unique(kinds)) <= _MOST_UNOBSERVED)
+            result += [scalars[kinds == kind] for kind in np.unique(kinds)]
+        return tuple(result)
 
     def _divided(self, term: Term) -> tuple[Term, list[_GroupedRows]]:
         """The part of a term that holds no effect, and the rows of the rest."""

@@ -81,8 +81,8 @@ def temper_from_prior(density: Density) -> tuple[TriangularMap, float]:
     """A component on the mass, and a rough log evidence, which is -inf if it never arrived."""
     component, d = on_prior(density), len(density.axes)
     for shift in shifts(0, TEMPERING_STEPS, d):
-        points = component.forward(sobol(shift, 0, TEMPERING_NODES // SCRAMBLES).reshape(d, -1))
-        proposed = component.log_density(points)
+        uniforms = sobol(shift, 0, TEMPERING_NODES // SCRAMBLES).reshape(d, -1)
+        points, proposed = component.sample(uniforms)
         logs = density.log_density(project(density.axes, points))
         usable = (logs > LOG_ZERO) & (proposed > LOG_ZERO)
         if usable.sum() < LEAST_NODES_PER_AXIS * d:

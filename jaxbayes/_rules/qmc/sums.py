@@ -35,8 +35,8 @@ FEW_COLUMNS = 48
 NEARLY_WORST = 0.8
 """A refinement serves the answers with at least this share of the worst error."""
 WORTH_DOUBLING = 0.35
-"""It doubles the components with at least this share of the highest variance per node. That tends
-to Neyman's allocation, in which those are equal."""
+"""It doubles those that it needs for LEAST_GAIN, and any with this share of their least variance
+per node. That tends to Neyman's allocation, in which those variances are equal."""
 LEAST_GAIN = 0.1
 """It stops if those that can be afforded hold less than this share of the variance."""
 
