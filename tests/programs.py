@@ -43,6 +43,7 @@ REFERENCE = {
     "log_rising": lambda a, k: jsp.gammaln(a + k) - jsp.gammaln(a),
     "betaln": lambda a, b: jsp.gammaln(a) + jsp.gammaln(b) - jsp.gammaln(a + b),
     "between": lambda x, *_: x,
+    "probability": lambda p: p,
     "is_defined": lambda x: x == x,
     "is_integer": lambda x: jnp.floor(x) == x,
 }
@@ -217,6 +218,8 @@ STEPS |= {
     "incomplete beta": Step("fff", lambda a, b, x: jsp.betainc(positive(a), positive(b), x)),
     "times": Step("ff", lambda op, w, x: op("times", w, x), own=True),
     "between": Step("pd", bounded, own=True),
+    "probability": Step("pp", lambda op, a, b: op("probability", a * b + jnp.sin(a)), own=True),
+    "settled by bounds": Step("p", lambda x: 1.0 * (jnp.tanh(jnp.log(x)) < 2)),
     "written ndtr": Step("p", normal_cdf),
     "gradient": Step("f", lambda x: jax.grad(lambda z: (z * jnp.sin(z)).sum())(x)),
     "searchsorted": Step("Ff", lambda x, at: jnp.searchsorted(jnp.sort(x), at)),

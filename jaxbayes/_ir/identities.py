@@ -142,6 +142,14 @@ def _power(a: Node, b: Node) -> Node | None:
     return simplify("mul", size, simplify("select", negative, simplify("pow", -1.0, b), 1.0))
 
 
+def _may_round_up(p: Node) -> bool:
+    """Whether it is a sum of terms that vary, or chooses among such sums."""
+    if p.spec.picks and p.depth < MAX_DEPTH:
+        return any(map(_may_round_up, p.args[p.spec.picks]))
+    is_sum = p.op in ("reduce_sum", "dot") or (p.op == "add" and all(x.varies for x in p.args))
+    return is_sum and p.high > 1
+
+
 def _log_of_complement(p: Node) -> Node | None:
     rest = simplify("sub", ONE, p)
     return None if rest.op == "sub" and rest.args == (ONE, p) else simplify("log", rest)
@@ -153,6 +161,8 @@ _identity(("sub", 1, ("ndtr", "z")), ("ndtr", ("neg", "z")))
 _identity(("sub", 1, ("exp", "z")), ("neg", ("expm1", "z")))
 _identity(("sub", 1, ("neg", ("expm1", "z"))), ("exp", "z"))
 _identity(("sub", 1, ("sub", 1, "p")), "p")
+# The weights of a mixture then need not add up to exactly 1. Nothing else can round past it.
+_identity(("probability", "p"), "p", lambda p: not _may_round_up(p))
 
 # Hand-written links.
 _identity(("div", 1, ("add", 1, ("exp", "z"))), ("logistic", ("neg", "z")))

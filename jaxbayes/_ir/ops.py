@@ -112,6 +112,10 @@ def _times(w: Any, x: Any) -> Any:
     return np.where(w == 0, 0.0, product) if np.isnan(product.sum()) else product
 
 
+def _probability(xp: Any, p: Any) -> Any:
+    return xp.where(p < 1 + 2.0**-49, xp.minimum(p, 1.0), p)
+
+
 def _generic(form: Callable[..., Any], **rest: Any) -> Op:
     """An operation with one form, which takes numpy or jax.numpy first."""
     return Op(partial(form, np), partial(form, jnp), **rest)
@@ -322,6 +326,8 @@ ELEMENTWISE: dict[str, Op] = {
         rounds="never",
         **_SMOOTH,
     ),
+    # A sum that should be at most 1, as w + (1 - w) p is, without what rounding has put above that.
+    "probability": _generic(_probability, cost=0.1, bounds=hull, **_SMOOTH | _EXACT | _LINEAR),
     # Conditions.
     "select": Op(
         np.where,

@@ -22,6 +22,7 @@ from jaxbayes._ir.evaluate import Evaluator
 from jaxbayes._ir.node import BOOL, FLOAT, node, walk
 from jaxbayes._ir.ops import LEAVES, OPS
 from jaxbayes._ir.rows.algebra import algebra
+from jaxbayes._ir.rows.fusion import fused
 from jaxbayes._jax.compiler import compile_function
 from jaxbayes._jax.tracing import make_jaxpr
 
@@ -90,7 +91,7 @@ def masked_sums(outputs):
 
 def through_a_kernel(outputs, inputs, points, vectorised):
     flat = shapes.concatenate([shapes.reshape(x, (x.size,)) for x in outputs], 0)
-    staged = staging.Program(flat).stage(inputs, points.shape[1])[0]
+    staged = staging.Program(fused(flat)).stage(inputs, points.shape[1])[0]
     arrays = [tables.padded(a, n) if n else a for a, n in zip(staged.arrays, staged.capacities)]
 
     def kernel(*arguments):

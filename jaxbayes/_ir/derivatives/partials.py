@@ -52,6 +52,7 @@ _SLOPES: dict[str, tuple[Any, ...]] = {
     "lgamma": (("digamma", "a"),),
     "between": (1, 0, 0, 0),
     "number": (1,),
+    "probability": (1,),
 }
 """By each argument, in the notation of `identities`, for the node x of a and b."""
 

@@ -20,6 +20,8 @@ from jaxbayes._model.densities import classes, families, private, supports
 from jaxbayes._model.densities.supports import elementwise, every, holds, in_support
 from jaxbayes._model.densities.tails import log_mass, log_tails, normal_score, truncation
 
+_OF_SUCCESSES = dist.BernoulliProbs, dist.BinomialProbs, dist.GeometricProbs
+
 
 class Pointwise(NamedTuple):
     """A density in rows: the batch axes, then `independent` axes that NumPyro would have summed."""
@@ -60,7 +62,16 @@ def pointwise(fn: Any, value: Any) -> Pointwise:
     return part._replace(support=apply("and", part.support, in_support(fn, value)))
 
 
+def within_rounding(fn: Any) -> Any:
+    """The same distribution, with a probability of success that rounding cannot take above 1."""
+    if type(fn) in _OF_SUCCESSES:
+        fn = copy.copy(fn)
+        fn.probs = apply("probability", jnp.asarray(fn.probs, float))
+    return fn
+
+
 def _plain(fn: Any, value: Any) -> Pointwise:
+    fn = within_rounding(fn)
     inside = True if isinstance(fn, dist.Unit) else in_support(fn, value)
     return Pointwise(families.log_prob(fn, value), inside, _arguments(fn))
 

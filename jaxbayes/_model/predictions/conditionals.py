@@ -32,7 +32,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxbayes._ir.convert import apply
 from jaxbayes._model.densities import classes, families, private, supports
 from jaxbayes._model.densities.classes import can_trust, has_density_of
-from jaxbayes._model.densities.pointwise import pointwise
+from jaxbayes._model.densities.pointwise import pointwise, within_rounding
 from jaxbayes._model.densities.tails import log_tails, truncation
 
 _NORMALS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.GaussianRandomWalk)
@@ -308,6 +308,7 @@ def aspects_of(fn: Any, x: Any) -> dict[str, Any]:
     element = _of_one_element(fn)
     if element is None:
         return {}
+    element = within_rounding(element)
     part = pointwise(element, jnp.broadcast_to(x, element.batch_shape))
     valid: Any = True
     for condition in part.arguments.values():
@@ -341,6 +342,7 @@ def arguments_of(fn: Any) -> dict[str, Any]:
 
 def draw_aspects(fn: Any, shape: tuple[int, ...], seed: Any) -> dict[str, Any]:
     """The arguments of a NumPy sampler, named as "Normal.loc" is, or else JAX's own draw."""
+    fn = within_rounding(fn)
     for kind, (names, _) in SAMPLERS.items():
         if isinstance(fn, kind) and type(fn).sample is kind.sample:
             return {f"{kind.__name__}.{name}": getattr(fn, name) for name in names}
