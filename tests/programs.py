@@ -116,6 +116,9 @@ FUNCTIONS = (
 BINARY = "add sub mul div rem max min lt le gt ge eq ne"
 for name in FUNCTIONS.split():
     STEPS[name] = Step("f", getattr(lax, name))
+STEPS["every function of a parameter"] = Step(
+    "p", lambda x: sum(getattr(lax, f)(positive(x) / 3 + (f == "acosh")) for f in FUNCTIONS.split())
+)
 for name in ("floor", "ceil", "round", "is_finite", "stop_gradient"):
     STEPS[name] = Step("f", getattr(lax, name), True)
 for name in ("atan2", "pow", "nextafter"):

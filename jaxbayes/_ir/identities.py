@@ -142,6 +142,24 @@ def _power(a: Node, b: Node) -> Node | None:
     return simplify("mul", size, simplify("select", negative, simplify("pow", -1.0, b), 1.0))
 
 
+def _factors(x: Node) -> list[Node]:
+    nested = x.op == "mul" and x.depth < MAX_DEPTH
+    return [y for arg in x.args for y in _factors(arg)] if nested else [x]
+
+
+def _complement_of_mixture(a: Node, b: Node) -> Node | None:
+    """1 - (w p + (1 - w) q) as w (1 - p) + (1 - w) (1 - q), which cannot round to below zero."""
+    left, right = _factors(a), _factors(b)
+    for weight in (x for x in left if x.varies and x.op != "add"):
+        if (other := simplify("sub", ONE, weight)) in right:
+            left.remove(weight)
+            right.remove(other)
+            p, q = (simplify("sub", ONE, combine("mul", rest, ONE)) for rest in (left, right))
+            parts = ((weight, p), (other, q))
+            return combine("add", (simplify("mul", w, x) for w, x in parts if not x.equals(0)))
+    return None
+
+
 def _may_round_up(p: Node) -> bool:
     """Whether it is a sum of terms that vary, or chooses among such sums."""
     if p.spec.picks and p.depth < MAX_DEPTH:
@@ -150,9 +168,10 @@ def _may_round_up(p: Node) -> bool:
     return is_sum and p.high > 1
 
 
-def _log_of_complement(p: Node) -> Node | None:
+def _has_complement(p: Node) -> bool:
+    """Whether 1 - p has a better form than that."""
     rest = simplify("sub", ONE, p)
-    return None if rest.op == "sub" and rest.args == (ONE, p) else simplify("log", rest)
+    return not (rest.op == "sub" and rest.args == (ONE, p))
 
 
 # The complement of a probability.
@@ -161,6 +180,8 @@ _identity(("sub", 1, ("ndtr", "z")), ("ndtr", ("neg", "z")))
 _identity(("sub", 1, ("exp", "z")), ("neg", ("expm1", "z")))
 _identity(("sub", 1, ("neg", ("expm1", "z"))), ("exp", "z"))
 _identity(("sub", 1, ("sub", 1, "p")), "p")
+_identity(("sub", 1, ("add", "a", "b")), _complement_of_mixture)
+_identity(("sub", 1, ("probability", "p")), ("sub", 1, "p"), _has_complement)
 # The weights of a mixture then need not add up to exactly 1. Nothing else can round past it.
 _identity(("probability", "p"), "p", lambda p: not _may_round_up(p))
 
@@ -191,7 +212,7 @@ _identity(("log", "x"), _log_of_parts)
 _identity(("log", "x"), _log_of_product)
 _identity(("log1p", ("exp", "z")), ("softplus", "z"))
 _identity(("log1p", ("expm1", "z")), "z")
-_identity(("log1p", ("neg", "p")), _log_of_complement)
+_identity(("log1p", ("neg", "p")), ("log", ("sub", 1, "p")), _has_complement)
 _identity(("logaddexp", "z", 0), ("softplus", "z"))
 _identity(("logaddexp", 0, "z"), ("softplus", "z"))
 

@@ -59,6 +59,13 @@ def bindings(pattern):
         x = written("add", -1, written("mul", 3, written("logistic", U)))
         given = {"x": x, "low": const(-1.0), "high": const(2.0), "z": U, "a": const(1.0)}
         return [{name: given[name] for name in names}]
+    if pattern == ("sub", 1, ("add", "a", "b")):
+        weight, rest = written("logistic", U), written("logistic", written("neg", U))
+        sides = (
+            [w, written("mul", DATA, w), written("mul", written("mul", w, V), ROWS)]
+            for w in (weight, rest)
+        )
+        return [{"a": a, "b": b} for a, b in itertools.product(*sides)]
     if names == ["c"]:
         return [{"c": written("lt", U, DATA)}]
     pool = OPERANDS if len(names) == 1 else OPERANDS[:6]

@@ -20,7 +20,10 @@ from jaxbayes._model.densities import classes, families, private, supports
 from jaxbayes._model.densities.supports import elementwise, every, holds, in_support
 from jaxbayes._model.densities.tails import log_mass, log_tails, normal_score, truncation
 
-_OF_SUCCESSES = dist.BernoulliProbs, dist.BinomialProbs, dist.GeometricProbs
+_PROBABILITIES = {
+    **dict.fromkeys([dist.BernoulliProbs, dist.BinomialProbs, dist.GeometricProbs], "probs"),
+    **dict.fromkeys([dist.discrete.ZeroInflatedProbs, dist.ZeroInflatedPoisson], "gate"),
+}
 
 
 class Pointwise(NamedTuple):
@@ -52,6 +55,7 @@ def unvalidated(fn: Any) -> Any:
 
 def pointwise(fn: Any, value: Any) -> Pointwise:
     """The density of an unvalidated distribution at a value."""
+    fn = within_rounding(fn)
     wrapper = classes.wrapper_class(fn)
     if wrapper is None or families.has_form(fn):
         return _plain(fn, value)
@@ -63,15 +67,14 @@ def pointwise(fn: Any, value: Any) -> Pointwise:
 
 
 def within_rounding(fn: Any) -> Any:
-    """The same distribution, with a probability of success that rounding cannot take above 1."""
-    if type(fn) in _OF_SUCCESSES:
+    """The same distribution, with a probability that rounding cannot take above 1."""
+    if name := _PROBABILITIES.get(type(fn)):
         fn = copy.copy(fn)
-        fn.probs = apply("probability", jnp.asarray(fn.probs, float))
+        setattr(fn, name, apply("probability", jnp.asarray(getattr(fn, name), float)))
     return fn
 
 
 def _plain(fn: Any, value: Any) -> Pointwise:
-    fn = within_rounding(fn)
     inside = True if isinstance(fn, dist.Unit) else in_support(fn, value)
     return Pointwise(families.log_prob(fn, value), inside, _arguments(fn))
 
