@@ -81,6 +81,8 @@ LARGEST_COUNT = OVERFLOW_LIMITS["integer"] / 10
 """A larger count, with its tail, does not fit on an integer axis."""
 CHECKED_POINTS = slice(8, None, 16)
 """Of the bulk of the posterior, the eight at which a prediction's rows are compared."""
+LONG_GRID = 1e6
+"""The evaluations of a fit whose grid would take seconds to refine for one more mean."""
 
 
 class Predictor:
@@ -280,7 +282,7 @@ class Predictor:
             return self._simulated_rows(name, members, q) if worth else table
         self.check(name, site, members)
         if self._is_fitted_scalar(name):
-            return table
+            return self._scalar_row(name, site, q)
         if self._has_only_density(site) and self._may_be_sampled(members, q):
             return self._density_rows(site, members, q)
         noisy = np.zeros(len(members), bool)
@@ -299,6 +301,17 @@ class Predictor:
             return False
         value = self.predictive.value(name)
         return value is not None and value.equals(fitted.value(name))
+
+    def _scalar_row(self, name: str, site: PredictiveMixtures, q: np.ndarray) -> Estimate:
+        """It is left to the fit's own marginal, unless the moments would take another long grid."""
+        solution = self.fitted.solution
+        if solution.evaluations > LONG_GRID and not (solution.has_replicates or self.fitted.tol):
+            marginal = derived.marginal(self.fitted, name)
+            quick = PredictiveMixtures(self.fitted.for_mixtures(MANY_ROWS), site.aspects, False)
+            with suppress(AccuracyError):
+                row = Estimate(marginal.ppf(q)[None], np.array([marginal.distribution.cdf_error]))
+                return quick.with_moments(name, np.zeros(1, int), row)
+        return summary.blank(1, q)
 
     def _quick_rows(
         self,

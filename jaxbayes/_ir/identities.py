@@ -19,6 +19,7 @@ from jaxbayes._ir.build import (
     combine,
     is_elementwise,
     joint_shape,
+    nonzero,
     simplify,
 )
 from jaxbayes._ir.node import BOOL, FLOAT, Node, const, node, walk
@@ -135,7 +136,10 @@ def _power(a: Node, b: Node) -> Node | None:
     """a ** b by an exponential, whose log is then taken once. A scalar 2 ** k stays exact."""
     if not a.varies and (a.size == b.size == 1 or a.equals(-1)):
         return None
-    size = simplify("exp", simplify("times", b, simplify("log", simplify("abs", a))))
+    log = simplify("times", b, log_base := simplify("log", simplify("abs", a)))
+    if b.may_be_nan:  # 1 to any power is 1
+        log = simplify("times", simplify("number", nonzero(log_base)), log)
+    size = simplify("exp", log)
     negative = FALSE if a.low >= 0 else simplify("not", simplify("le", 0.0, a))
     if negative.varies:
         return None

@@ -138,3 +138,32 @@ def test_a_table_has_no_sd_where_the_noise_lacks_one_with_the_faintest_probabili
     group, y = np.arange(200) % groups, stats.norm.ppf((np.arange(200) + 0.5) / 200)
     prediction = jb.fit(model, {"group": group, "y": y}).predict({"group": group[:8]})
     assert not np.isfinite(prediction.summary()["sd"]).any()
+
+
+def test_many_slanted_kinks_stop_at_three_digits_that_hold():
+    """The scale is conjugate given the line, which leaves a sum over two axes."""
+
+    def model(x, y=None):
+        a, b = numpyro.sample("a", dist.Normal(0, 3)), numpyro.sample("b", dist.Normal(0, 3))
+        scale = numpyro.sample("scale", dist.InverseGamma(3, 1))
+        numpyro.deterministic("ahead", a + 2 * b)
+        numpyro.sample("y", dist.Laplace(a + b * x, scale), obs=y)
+
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=60), rng.laplace(size=60)
+    a, b = np.meshgrid(*[np.linspace(-1.2, 1.2, 601)] * 2)
+    misses = sum(np.abs(v - a - b * u) for u, v in zip(x, y))
+    weights = ((1 + misses) / 60) ** -63 * np.exp(-(a * a + b * b) / 18)
+    mean = np.average(a + 2 * b, weights=weights)
+    sd = np.average((a + 2 * b - mean) ** 2, weights=weights) ** 0.5
+
+    post = jb.fit(model, {"x": x, "y": y})
+    assert post.error < 1e-3
+    assert post.evaluations < 6e6
+    assert post["b"].mean() == pytest.approx(
+        np.average(b, weights=weights), abs=post.error * post["b"].std()
+    )
+    table = post.predict({"x": x[:8]}).summary()
+    assert table.loc["ahead"].tolist()[:2] == pytest.approx(
+        [mean, sd], abs=table.attrs["error"] * sd
+    )

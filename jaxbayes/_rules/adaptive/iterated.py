@@ -173,7 +173,7 @@ class _Integration:
         next_audit = settings.FIRST_AUDIT * subpanels * first_size(self.axes)
         divergent = np.zeros((2, len(integrand.centre)))
         limits: list[extrapolation.Limit] | None = None
-        best, abandoned = None, False
+        best, abandoned, history = None, False, list[tuple[int, float]]()
         for step in range(settings.PASSES):
             early = step < settings.EARLY_PASSES
             grid = IteratedGrid(
@@ -200,6 +200,9 @@ class _Integration:
                 and refiner.evaluations > self.quick
             ):
                 break
+            history.append((refiner.evaluations, error))
+            if step and best.error < settings.THREE_DIGITS and self._is_slow(*history[-2:]):
+                break
             # Lines that step over a ridge differ from their neighbours, which no refinement mends.
             if can_restart and len(self.axes) < 3 and refiner.evaluations > next_audit:
                 next_audit = settings.AUDIT_GROWTH * refiner.evaluations
@@ -217,6 +220,13 @@ class _Integration:
                 break
         assert best
         return self._with_limits(best, limits) if limits else best, abandoned
+
+    def _is_slow(self, before: tuple[int, float], now: tuple[int, float]) -> bool:
+        """Whether the last pass, by its evaluations and error, leaves `enough` far out of reach."""
+        if not self.enough or now[0] <= max(self.quick, before[0]) or now[1] >= before[1]:
+            return False
+        rate = np.log(now[0] / before[0]) / np.log(before[1] / now[1])
+        return bool(now[0] * (now[1] / self.enough) ** rate > settings.SLOW * self.quick)
 
     def _first_lines(self, subpanels: int) -> tuple[Refiner, Lines]:
         """Resolved lines that come to all the distant points that the search said may matter."""
