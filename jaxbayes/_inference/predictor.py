@@ -304,13 +304,14 @@ class Predictor:
 
     def _scalar_row(self, name: str, site: PredictiveMixtures, q: np.ndarray) -> Estimate:
         """It is left to the fit's own marginal, unless the moments would take another long grid."""
-        solution = self.fitted.solution
-        if solution.evaluations > LONG_GRID and not (solution.has_replicates or self.fitted.tol):
-            marginal = derived.marginal(self.fitted, name)
-            quick = PredictiveMixtures(self.fitted.for_mixtures(MANY_ROWS), site.aspects, False)
+        fitted = self.fitted
+        slow = fitted.solution.evaluations > LONG_GRID and not fitted.solution.has_replicates
+        if slow and (quick := fitted.for_mixtures(MANY_ROWS)) is not fitted:
+            marginal = derived.marginal(fitted, name)
             with suppress(AccuracyError):
                 row = Estimate(marginal.ppf(q)[None], np.array([marginal.distribution.cdf_error]))
-                return quick.with_moments(name, np.zeros(1, int), row)
+                quicker = PredictiveMixtures(quick, site.aspects, site.discrete)
+                return quicker.with_moments(name, np.zeros(1, int), row)
         return summary.blank(1, q)
 
     def _quick_rows(

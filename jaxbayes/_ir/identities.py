@@ -146,9 +146,9 @@ def _power(a: Node, b: Node) -> Node | None:
     return simplify("mul", size, simplify("select", negative, simplify("pow", -1.0, b), 1.0))
 
 
-def _factors(x: Node) -> list[Node]:
-    nested = x.op == "mul" and x.depth < MAX_DEPTH
-    return [y for arg in x.args for y in _factors(arg)] if nested else [x]
+def _factors(x: Node, depth: int = 3) -> list[Node]:
+    nested = x.op == "mul" and depth
+    return [y for arg in x.args for y in _factors(arg, depth - 1)] if nested else [x]
 
 
 def _complement_of_mixture(a: Node, b: Node) -> Node | None:
@@ -166,10 +166,11 @@ def _complement_of_mixture(a: Node, b: Node) -> Node | None:
 
 def _may_round_up(p: Node) -> bool:
     """Whether it is a sum of terms that vary, or chooses among such sums."""
-    if p.spec.picks and p.depth < MAX_DEPTH:
-        return any(map(_may_round_up, p.args[p.spec.picks]))
-    is_sum = p.op in ("reduce_sum", "dot") or (p.op == "add" and all(x.varies for x in p.args))
-    return is_sum and p.high > 1
+    return any(
+        x.op in ("reduce_sum", "dot") or (x.op == "add" and all(arg.varies for arg in x.args))
+        for x in walk([p], lambda x: not x.spec.picks)
+        if x.high > 1
+    )
 
 
 def _has_complement(p: Node) -> bool:

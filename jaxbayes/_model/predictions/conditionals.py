@@ -243,9 +243,8 @@ def _moments(fn: Any) -> tuple[Any, Any]:
         if isinstance(fn, dist.VonMises | dist.CategoricalProbs | dist.CategoricalLogits):
             raise NotImplementedError  # NumPyro's are circular, or NaN
         if isinstance(fn, dist.StudentT):  # NumPyro has inf for no mean, and NaN for its variance
-            return jnp.where(fn.df > 1, fn.mean, jnp.nan), jnp.where(
-                fn.df > 2, fn.variance, jnp.inf
-            )
+            mean = jnp.where(fn.df > 1, fn.mean, jnp.nan)
+            return mean, jnp.where(fn.df > 2, fn.variance, jnp.inf)
         return fn.mean, fn.variance
     if not has_density_of(fn.base_dist, dist.Normal):
         raise NotImplementedError

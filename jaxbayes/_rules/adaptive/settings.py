@@ -17,7 +17,7 @@ USABLE, BUDGET_EXTENSION = 3e-3, 4.0
 QUICK_BUDGET, NEAR, ENOUGH = 2.5e8, 20.0, 1e-4
 """From three continuous axes on, a pass may cost five times all before it. So unless a tolerance
 was asked for, none starts after this much work if the error is within NEAR aims, and ENOUGH."""
-SLOW, THREE_DIGITS = 12.0, 1e-3
+SLOW, THREE_DIGITS = 6.0, 1e-3
 """Nor does one start within THREE_DIGITS if, at the rate of the last, it would take SLOW times that
 work to come so near. That is the case with many slanted kinks."""
 
