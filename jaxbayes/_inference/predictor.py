@@ -15,6 +15,7 @@ densities on a grid or, if something upstream is unknown, from simulation.
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -156,7 +157,16 @@ class Predictor:
         complete = {"log_cdf", "variance"} <= site.aspects.keys()
         awkward = not complete or self.is_narrow(site, members)[0]
         if awkward and (joint := self._joint(name, member)):
-            return joint
+            if not self._has_only_density(site):
+                return joint
+
+            @ignore_fp_errors
+            def moments() -> Moments:
+                *found, error = joint.estimated_moments
+                (mean,), (sd,) = with_remote_tails(site, members, *np.array(found)[:, None])
+                return Moments(mean, sd, error)
+
+            return replace(joint, find_moments=moments)
         return site.distribution(flat) if complete else None
 
     def is_narrow(self, site: PredictiveMixtures, members: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -130,3 +131,15 @@ def test_a_faint_narrow_mode_far_away_is_not_dropped():
     table = table_of(lambda m: Bare(outcome(m)), x, x[:, 0], x / 2, 8)
     variance = NOISE**2 + (x[:, 0] / 2) ** 2 / (1 + (x**2).sum() / NOISE**2) + 0.999e-3 * 47**2
     assert table["sd"].to_numpy() == pytest.approx(np.sqrt(variance), rel=7e-3)
+
+
+def test_a_heavy_tail_in_the_log_of_a_scale_takes_the_mean_of_one_outcome_away():
+    """It is a multiple of E[exp(s)], and the posterior of s falls only like a power."""
+
+    def model(y=None, z=None):
+        s = numpyro.sample("s", dist.StudentT(3))
+        numpyro.sample("y", dist.StudentT(4, s, 0.2).expand([40]), obs=y)
+        numpyro.sample("z", dist.FoldedDistribution(dist.Normal(0, jnp.exp(s))), obs=z)
+
+    post = jb.fit(model, {"y": 0.2 * np.sin(40 * np.linspace(-1, 1, 40)), "z": 1.2})
+    assert post.predict({})["z"].mean() == np.inf
