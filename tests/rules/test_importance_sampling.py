@@ -7,16 +7,18 @@ from scipy import stats
 
 from jaxbayes._core.density import Axis
 from jaxbayes._numerics.qmc import SCRAMBLES, shifts, sobol
-from jaxbayes._numerics.samples import effective
+from jaxbayes._numerics.samples import WeightedSample, effective
 from jaxbayes._rules.qmc import stopping
 from jaxbayes._rules.qmc.adapt import adapt
 from jaxbayes._rules.qmc.explore import temper_from_prior, walk
 from jaxbayes._rules.qmc.importance import ImportanceSample, log_ratios
+from jaxbayes._rules.qmc.map_selection import selected
 from jaxbayes._rules.qmc.marginal_transforms import DiscreteProposal, MarginalTransforms
-from jaxbayes._rules.qmc.proposal import DEFENSIVE_SHARES, Proposal, Sources
+from jaxbayes._rules.qmc.proposal import DEFENSIVE_SHARES, Proposal, Scored, Sources
 from jaxbayes._rules.qmc.stopping import StoppingRule
 from jaxbayes._rules.qmc.sums import ImportanceSums, Integrand
 from jaxbayes._rules.qmc.triangular_map import TriangularMap
+from jaxbayes._rules.qmc.warp import Warp, unwarped, warped
 from jaxbayes._search.modes import Modes
 
 pytestmark = pytest.mark.usefixtures("quiet_floats")
@@ -106,7 +108,69 @@ def test_a_fitted_map_follows_a_banana_and_a_funnel(curved):
     assert effective(weights) > 0.9 * len(weights)
 
 
+def on_axes(*kinds):
+    axes = [Axis(f"x{i}", kind) for i, kind in enumerate(kinds)]
+    return TriangularMap.around(axes, np.zeros(len(axes)), np.eye(len(axes)), 7.0)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_warp_is_the_inverse_of_a_softplus_at_any_size(side):
+    warps, w = [Warp(0, 0.7, side)], np.sinh(np.linspace(-6.5, 6.5, 99))[None]
+    x, log_slopes = unwarped(warps, w)
+    assert x == pytest.approx(0.7 + side * np.log(np.logaddexp(0, side * w)), rel=1e-12)
+    slopes = 2e-6 / (unwarped(warps, w + 1e-6)[0] - unwarped(warps, w - 1e-6)[0])
+    assert log_slopes == pytest.approx(np.log(slopes), abs=1e-5)
+    assert np.array(warped(warps, x)) == pytest.approx(np.array([w, log_slopes]), abs=1e-9)
+
+
+def test_a_map_in_any_order_and_with_warps_has_the_density_of_its_points():
+    rng = np.random.default_rng(2)
+    points = np.log(np.abs(rng.multivariate_normal([1, 2, 1], 0.3 + 0.3 * np.eye(3), 5000).T))
+    layout = (2, 0, 1), (Warp(0, -1.0, 1), Warp(2, 0.5, -1))
+    fitted = on_axes("log", "log", "log").rearranged(*layout).refitted(points, np.ones(5000))
+
+    u, step = rng.uniform(0.01, 0.99, (3, 50)), 1e-8 * np.eye(3)[:, :, None]
+    jacobian = np.transpose([(fitted.forward(u + h) - fitted.forward(u - h)) / 2e-8 for h in step])
+    points, logs = fitted.sample(u)
+    assert logs == pytest.approx(fitted.log_density(points), abs=1e-8)
+    assert logs == pytest.approx(-np.linalg.slogdet(jacobian)[1], abs=1e-5)
+
+
+def test_a_scale_is_chosen_to_come_before_what_it_scales():
+    *others, scale = np.random.default_rng(0).normal(size=(4, 6000))
+    points = np.vstack([others * np.exp(scale / 2), scale])
+    logs = stats.norm.logpdf([*others, scale]).sum(axis=0) - 1.5 * scale
+    better = selected(on_axes(*["linear"] * 4), points, np.ones(6000), logs, 1e9)
+    assert better.order[0] == 3
+    assert selected(better, points, np.ones(6000), logs, 1e9) is None
+
+
+def test_a_ridge_that_is_straight_in_its_own_units_is_warped():
+    rng = np.random.default_rng(0)
+    first = rng.uniform(0, 1, 6000)
+    points = np.log([first, rng.normal(1.2 - first, 0.02)])
+    logs = stats.norm.logpdf(np.exp(points).sum(axis=0), 1.2, 0.02) + points.sum(axis=0)
+    better = selected(on_axes("log", "log"), points, np.ones(6000), logs, 1e9)
+    assert better.warps
+    ratios = logs - better.refitted(points, np.ones(6000)).log_density(points)
+    assert np.std(ratios) < 0.4
+
+
 # The mixture.
+
+
+def test_a_tail_with_high_weights_gets_a_component_and_an_even_fit_gets_none():
+    def log_target(x):
+        bulk, tail = stats.norm.logpdf(x).sum(axis=0), stats.norm.logpdf(x, 5).sum(axis=0)
+        return np.logaddexp(bulk, tail + np.log(0.02))
+
+    bulk = np.random.default_rng(0).normal(size=(2, 5100))
+    points = bulk + 5 * (np.arange(5100) < 100)
+    proposal = on_points(Formula(None, linear_axes(2)), [0, 0])
+    more = proposal.boosted(Scored(WeightedSample(points, np.zeros(5100)), log_target(points)))
+    assert more.fitted[1].affine()[0] == pytest.approx([5, 5], abs=0.6)
+    even = Scored(WeightedSample(bulk, np.zeros(5100)), stats.norm.logpdf(bulk).sum(axis=0))
+    assert proposal.boosted(even) is proposal
 
 
 def test_a_mixture_has_unit_mass_and_keeps_its_defensive_share():

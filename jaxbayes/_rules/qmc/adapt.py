@@ -25,7 +25,7 @@ from jaxbayes._numerics.samples import WeightedSample, effective, joined, logsum
 from jaxbayes._rules.qmc import settings
 from jaxbayes._rules.qmc.explore import WALK_STEPS, temper_from_prior, walk
 from jaxbayes._rules.qmc.importance import ImportanceSample
-from jaxbayes._rules.qmc.proposal import EM_STEPS, Proposal
+from jaxbayes._rules.qmc.proposal import EM_STEPS, Proposal, Scored
 from jaxbayes._rules.qmc.stopping import FEWEST_NODES, StoppingRule, forecast
 from jaxbayes._rules.qmc.sums import ImportanceSums, Integrand
 from jaxbayes._rules.qmc.tail_diagnostics import SLOW_SHARE, TailDiagnostics
@@ -144,7 +144,7 @@ class _Learner:
         """With the logs of their parts in the evidence."""
         self.variance = np.inf
         """That of the last round's weights, over their squared mean."""
-        self.spent = 0.0
+        self.spent, self.selections = 0.0, settings.SELECTIONS
 
     def uncovered(self, sums: ImportanceSums, tails: TailDiagnostics) -> _Uncovered:
         """Known mass where the nodes are too sparse to have met it."""
@@ -176,12 +176,20 @@ class _Learner:
         stalled = self.variance > settings.STALLED * before
         stalled &= size > settings.FIRST_NODES or not early
         stalled &= efficiency < settings.EVEN or needed > settings.MANY_NODES
-        splits = 0
+        splits, scored = 0, self._scored(latest, sample)
+        if scored and self.selections:
+            budget = settings.SELECTION_SHARE * _work_ahead(latest)
+            better = self.proposal.reselected(scored, min(budget, settings.SELECTION_BUDGET))
+            stalled &= better is self.proposal
+            self.proposal, self.selections = better, self.selections - 1
         if stalled and needed * sums.nodes.cost > settings.WORTH_SPLITTING:
             most = settings.MOST_DOUBLED
             splits = min(count, max(most - count, 2 * (count < 2 * most)))
         self.spent += EM_STEPS * len(sample.log_weights) * self.proposal.cost * (count > 1)
         self.proposal = self.proposal.refitted(*sample, splits)
+        in_tail = index >= settings.BOOSTED_FROM and efficiency > settings.BOOSTED_EFFICIENCY
+        if scored and in_tail and count < settings.MOST_BOOSTED:
+            self.proposal = self.proposal.boosted(scored)
 
         if self.may_temper and efficiency < (settings.LOST if early else settings.COLLAPSED):
             self.may_temper, (component, log_evidence) = False, temper_from_prior(density)
@@ -189,6 +197,22 @@ class _Learner:
                 self.proposal = self.proposal.with_only(component)
             else:
                 self.proposal = self.proposal.with_component(component, settings.JOINED_SHARE)
+
+    def _scored(self, latest: _Round, sample: WeightedSample) -> Scored | None:
+        """Points on which to compare proposals, if the round shows enough and the gain may pay."""
+        informative = latest.number > 0 and latest.efficiency > settings.COLLAPSED
+        if not informative or _work_ahead(latest) < settings.WORTH_RESHAPING:
+            return None
+        few = sample.thinned(min(settings.SCORED_POINTS, latest.size))
+        self.spent += len(few.log_weights) * self.density.cost
+        log_emphasis = np.log(latest.sums.emphasis(few.points))
+        return Scored(few, self.density.log_density(few.points) + log_emphasis)
+
+
+def _work_ahead(latest: _Round) -> float:
+    """In nanoseconds. By the last of the early rounds, the forecasts have proved too hopeful."""
+    late = latest.number >= settings.EARLY_ROUNDS - 1
+    return max(latest.needed, late * settings.LATE_MULTIPLE * latest.size) * latest.sums.nodes.cost
 
 
 def _effective_components(proposal: Proposal) -> int:

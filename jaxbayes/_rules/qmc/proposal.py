@@ -7,6 +7,8 @@ widened copy of the posterior, and the prior. They bound the weights where the o
 Veach and Guibas (1995), "Optimally combining sampling techniques for Monte Carlo rendering".
 Hesterberg (1995), "Weighted average importance sampling and defensive mixture distributions".
 Owen and Zhou (2000), "Safe and effective importance sampling".
+Raftery and Bao (2010), "Estimating and projecting trends in HIV/AIDS generalized epidemics using
+incremental mixture importance sampling".
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,8 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes._core.density import Density
-from jaxbayes._numerics.samples import effective, logsumexp, temper, thin
+from jaxbayes._numerics.samples import WeightedSample, effective, logsumexp, temper, thin
 from jaxbayes._numerics.threads import in_threads
+from jaxbayes._rules.qmc.map_selection import selected
 from jaxbayes._rules.qmc.triangular_map import TriangularMap
 from jaxbayes._search.modes import Modes
 
@@ -55,6 +58,20 @@ MINORITY, INTEGER_SHARPNESS = 0.05, 50.0
 """A component is split cleanly on an integer, by these log odds, if each side has this share."""
 SHARPNESS, FURTHEST = 3.0, 6.0
 """Any other split is a logistic curve of this slope per sd, which is clipped at so many sds."""
+DOMINANT = 0.5
+"""The share of a component whose order and warps are worth a search."""
+HIGH_RATIO, HIGH_PER_AXIS, HIGH_SHARE, LOG_RATIOS = 3.3, 3, 0.3, (-50.0, 6.0)
+"""Weights above this multiple of their median get a component if they are so many for each axis,
+and hold this share of the variance. Their logs are clipped, so that no one of them decides."""
+LEAST_BOOST, BOOST_FREEDOM = 0.04, 4.0
+"""The least share of that component, and its degrees of freedom."""
+
+
+class Scored(NamedTuple):
+    """Weighted points, with the unnormalised log density that they stand for."""
+
+    sample: WeightedSample
+    log_target: np.ndarray
 
 
 class Sources(NamedTuple):
@@ -138,6 +155,37 @@ class Proposal:
         parts = [(*self.components[k].sample(u), np.full(u.shape[1], k)) for k, u in uniforms]
         points, logs, components = (np.concatenate(x, axis=-1) for x in zip(*parts))
         return points, Sources(components, logs)
+
+    def reselected(self, scored: Scored, budget: float) -> "Proposal":
+        """With a better order and warps for a component that holds most of the mass, if any."""
+        fitted, shares = list(self.fitted), self.shares[: len(self.fitted)]
+        if shares[k := int(shares.argmax())] < DOMINANT:
+            return self
+        (points, logs), log_target = scored
+        member = _log_memberships(fitted, shares, points)[k]
+        weights = temper(logs, TEMPERED_PER_AXIS * len(points), member)
+        if not (better := selected(fitted[k], points, weights, log_target + member, budget)):
+            return self
+        fitted[k] = _fit(better, member, points, logs, len(fitted))
+        return Proposal((*fitted, self.widened, self.prior), self.shares)
+
+    def boosted(self, scored: Scored) -> "Proposal":
+        """With a further component where the weights are highest, if much of their variance is.
+
+        A tail may hold too little mass to draw a fit to itself, and yet decide the error of an sd.
+        """
+        (points, logs), log_target = scored
+        weights, d = np.exp(logs - logsumexp(logs)), len(points)
+        log_ratios = log_target - self.log_density(points)
+        ratios = np.exp(np.nan_to_num(log_ratios - np.median(log_ratios)).clip(*LOG_RATIOS))
+        high, variance = ratios > HIGH_RATIO, weights @ ratios - 1 + DEFENSIVE_SHARES.sum()
+        if high.sum() < HIGH_PER_AXIS * d or weights[high] @ ratios[high] < HIGH_SHARE * variance:
+            return self
+        excess = (weights * (ratios - 1))[high]
+        new = self.widened.recentred(
+            points[:, high], temper(np.log(excess), 2 * HIGH_PER_AXIS * d), BOOST_FREEDOM
+        )
+        return self.with_component(new, max(2 * (excess / ratios[high]).sum(), LEAST_BOOST))
 
     def refitted(self, points: np.ndarray, logs: np.ndarray, splits: int) -> "Proposal":
         """Fit to points with log weights, after splitting some components that serve worst."""

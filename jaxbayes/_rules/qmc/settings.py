@@ -47,6 +47,14 @@ share of the weights' variance, and the work that is expected is above the secon
 EVEN, MANY_NODES = 0.92, 2e6
 """From this efficiency on, the defensive components are half of that variance, and a split gains
 only where so many nodes are needed."""
+WORTH_RESHAPING, LATE_MULTIPLE, SCORED_POINTS = 4e8, 64, 6000
+"""If more work is expected, which for a late round is at least that of this multiple of its nodes,
+the proposal's weights are examined at so many points."""
+SELECTIONS, SELECTION_SHARE, SELECTION_BUDGET = 2, 0.15, 2e8
+"""Orders and warps are then tried, in so many rounds, for this share of that work up to a limit."""
+BOOSTED_FROM, BOOSTED_EFFICIENCY, MOST_BOOSTED = 2, 0.3, 8
+"""From this round and efficiency on, high weights mark a tail rather than an ill-fitted bulk. It
+gets a component of its own, unless there are so many already."""
 MOST_DOUBLED = 16
 """Components double up to this number, and then grow by two a round up to twice as many."""
 JOINED_SHARE, COMPARABLE = 0.3, 1.0

@@ -33,7 +33,7 @@ SETTLED_FACTOR = 3.0
 OVERRUN = 1.5
 """The factor by which the nodes may pass that limit, and the uncovered mass the aim, at first: the
 forecast is rough, and more nodes cover more."""
-NEARLY, EXTENSION = 2.5, 8
+NEARLY, EXTENSION = 1.6, 8
 """An error within this factor of the aim is worth up to so many times the nodes again."""
 USELESS = 0.05
 """Five times the largest error that a fit may return. The budget is not spent to arrive above

@@ -1,7 +1,7 @@
 """A Knothe-Rosenblatt map from the unit cube onto one component of a proposal, and its density.
 
-The axes are whitened to y and taken in turn: integers, then scales, then the rest. An integer has a
-table of its own. Each continuous axis is
+The axes, some of them warped, are whitened to y and taken in turn. Integers come first, and each
+has a table of its own. Each continuous axis is
 
     y[j] = mean[j](y[:j]) + exp(log_scale[j](y[:j])) * Q[j](u[j]).
 
@@ -31,8 +31,9 @@ from jaxbayes._rules.qmc.marginal_transforms import (
     DiscreteProposal,
     MarginalTransforms,
 )
+from jaxbayes._rules.qmc.warp import Warp, unwarped, warped
 
-SATURATION = 5.0
+SATURATION = 7.0
 """The sds at which the polynomial terms level off, as they are no guide beyond their points."""
 FREEDOM = 8.0
 """The regressions assume a Student t, so that a few remote points cannot take them over."""
@@ -92,6 +93,7 @@ class TriangularMap:
 
     axes: tuple[Axis, ...]
     order: np.ndarray
+    warps: tuple[Warp, ...]
     centre: np.ndarray
     lower: np.ndarray
     discrete: tuple[DiscreteProposal, ...]
@@ -102,27 +104,39 @@ class TriangularMap:
 
     @staticmethod
     def around(
-        axes: Sequence[Axis], point: np.ndarray, cov_sqrt: np.ndarray, freedom: float
+        axes: Sequence[Axis],
+        point: np.ndarray,
+        cov_sqrt: np.ndarray,
+        freedom: float,
+        order: Sequence[int] = (),
+        warps: tuple[Warp, ...] = (),
     ) -> "TriangularMap":
-        """Independent Student t residuals on the whitened axes."""
-        order = np.array(natural_order(axes))
+        """Independent Student t residuals on the whitened axes of the warped coordinates."""
+        rows = np.array(order or natural_order(axes))
         k = sum(axis.kind == "integer" for axis in axes)
-        centre, lower = point[order], triangular(np.nan_to_num(cov_sqrt[order]).clip(-1e149, 1e149))
+        centre, lower = point[rows], triangular(np.nan_to_num(cov_sqrt[rows]).clip(-1e149, 1e149))
         least = np.where(
             np.arange(len(axes)) < k, LEAST_INTEGER_SD, 4 * EPS * np.abs(centre) + 1e-150
         )
         np.fill_diagonal(lower, np.maximum(lower.diagonal(), least))
         widths = np.linalg.norm(lower, axis=1)
         discrete = tuple(
-            DiscreteProposal.around(axes[order[j]], centre[j], widths[j]) for j in range(k)
+            DiscreteProposal.around(axes[rows[j]], centre[j], widths[j]) for j in range(k)
         )
         marginals = MarginalTransforms.student(len(axes) - k, freedom)
-        return TriangularMap(tuple(axes), order, centre, lower, discrete, marginals)
+        return TriangularMap(tuple(axes), rows, warps, centre, lower, discrete, marginals)
 
-    def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """The centre and the root of the covariance, in the order of the axes."""
+    @cached_property
+    def _warped_affine(self) -> tuple[np.ndarray, np.ndarray]:
         back = np.argsort(self.order)
         return self.centre[back], self.lower[back]
+
+    def affine(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and the root of the covariance there, in the coordinates of the density."""
+        centre, cov_sqrt = map(np.copy, self._warped_affine)
+        centre, log_slopes = unwarped(self.warps, centre)
+        cov_sqrt[[warp.axis for warp in self.warps]] /= np.exp(log_slopes)[:, None]
+        return centre, cov_sqrt
 
     @cached_property
     def _whitening(self) -> tuple[np.ndarray, np.ndarray]:
@@ -130,8 +144,12 @@ class TriangularMap:
         return _inverse(self.lower)[:, back], self.centre[back, None]
 
     def whiten(self, points: np.ndarray) -> np.ndarray:
-        inverse, centre = self._whitening
-        return inverse @ (points - centre)
+        return self._whitened(points)[0]
+
+    def _whitened(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With the log Jacobian of the warps."""
+        (inverse, centre), (points, log_slopes) = self._whitening, warped(self.warps, points)
+        return inverse @ (points - centre), log_slopes.sum(axis=0)
 
     def forward(self, u: np.ndarray) -> np.ndarray:
         """Carry points (d, n) of the unit cube to the coordinates of the density."""
@@ -162,12 +180,12 @@ class TriangularMap:
                     y[j] *= np.exp(log_scale)
                     y[j] += mean[: _first_term(j)] @ terms.mean[: _first_term(j)]
                 terms.add(j, y[j], self.axes[axis].kind)
-        centre, cov_sqrt = self.affine()
-        points = cov_sqrt @ y + centre[:, None]
+        centre, cov_sqrt = self._warped_affine
+        points, log_slopes = unwarped(self.warps, cov_sqrt @ y + centre[:, None])
         for table, axis, row in zip(self.discrete, self.order, integers):
             points[axis] = row
             logs += table.log_density(row)
-        return points, logs + np.log(heights)
+        return points, logs + np.log(heights) + log_slopes.sum(axis=0)
 
     def _terms(self, y: np.ndarray) -> _Terms:
         """The regressors at whitened points. All the maps over the same axes have the same."""
@@ -178,8 +196,8 @@ class TriangularMap:
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """The density of ``forward`` of uniform points, at ``points`` (d, n)."""
-        k, y = len(self.discrete), self.whiten(points)
-        logs, residuals = -np.log(self.lower.diagonal()[k:]).sum(), y[k:]
+        k, (y, logs) = len(self.discrete), self._whitened(points)
+        logs, residuals = logs - np.log(self.lower.diagonal()[k:]).sum(), y[k:]
         if self.coefficients:
             terms = self._terms(y)
             log_scale = (self.coefficients[1] @ terms.scale).clip(-WIDEST, WIDEST)
@@ -206,8 +224,16 @@ class TriangularMap:
             )
             distance = ((_inverse(root) @ offsets) ** 2).sum(axis=0)
             robust = weights * np.minimum(1, (OUTLYING_PER_AXIS * d + OUTLYING) / distance) ** 1.5
+        centre, cov_sqrt = self._warped_affine
+        centre, order = centre + cov_sqrt @ mean, self.order.tolist()
+        return TriangularMap.around(self.axes, centre, cov_sqrt @ root, freedom, order, self.warps)
+
+    def rearranged(self, order: Sequence[int], warps: tuple[Warp, ...]) -> "TriangularMap":
+        """A map of about the same shape to refit, with another order and other warps."""
         centre, cov_sqrt = self.affine()
-        return TriangularMap.around(self.axes, centre + cov_sqrt @ mean, cov_sqrt @ root, freedom)
+        centre, log_slopes = warped(warps, centre)
+        cov_sqrt[[warp.axis for warp in warps]] *= np.exp(log_slopes)[:, None]
+        return TriangularMap.around(self.axes, centre, cov_sqrt, FREEDOM, order, warps)
 
     def refitted(self, points: np.ndarray, weights: np.ndarray) -> "TriangularMap":
         """The map that suits weighted points (d, n)."""
