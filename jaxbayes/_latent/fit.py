@@ -105,7 +105,8 @@ class LatentFit:
         if search and not parts.has_independent_effects:
             level = with_tails(density, search.modes, outer.level, outer.ordinary)
             outer = outer._replace(level=level)
-        return LatentRule.of(self.joint, parts, outer, self.aim, self.integrator, solver)
+        patient = self.budget_factor > 1
+        return LatentRule.of(self.joint, parts, outer, self.aim, self.integrator, solver, patient)
 
     @single_blas_thread()
     def by_importance(self, limit: float, most_variance: Callable[[], float]) -> Rule:

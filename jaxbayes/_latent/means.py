@@ -24,6 +24,8 @@ REFINEMENTS = (2, 1), (3, 3), (8, 8)
 turn. Marginals of one shape err alike, so even the first differs from the fit along them."""
 TYPICAL_NODES, MOST_NODES = 40, 3e7
 """The nodes of a marginal, and the most in all with which a further refinement is made."""
+QUICK_WORK = 5e8
+"""The nanoseconds of a refinement that is worth making for a fourth digit."""
 FRINGE_SHARE = 1e-3
 """The fringe is the lightest nodes, with this share of the aim between them. What they add to a
 mean counts as error, since the tails beyond them may add as much again."""
@@ -58,6 +60,8 @@ class MeanSums(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class LatentMeans:
     joint: JointPosterior
+    enough: float
+    """The error past which a mean of latent variables is refined only if that is quick."""
     _tables: dict[Any, NodeTable] = field(default_factory=dict)
 
     def __call__(self, function: Function, sole: np.ndarray) -> MeanSums:
@@ -129,12 +133,13 @@ class LatentMeans:
         self, terms: Callable[[OuterNodes, int], Terms], function: Function, variables: np.ndarray
     ) -> MeanSums:
         joint, nodes = self.joint, self.joint.nodes
-        last, worst = self._sums(terms(joint.coarse, 1)).mean, 0
+        last, worst, settled = self._sums(terms(joint.coarse, 1)).mean, 0, False
         for refinement, factor in REFINEMENTS:
             outer = nodes
             if factor > 1:
                 inner = TYPICAL_NODES * refinement if len(variables) else 1
-                if len(nodes) * factor * inner > MOST_NODES:
+                work = len(nodes) * factor * refinement * len(variables) * joint.marginal.cost
+                if len(nodes) * factor * inner > MOST_NODES or (settled and work > QUICK_WORK):
                     break
                 # The outer axis to refine is the one along which the worst quantity moves most.
                 values = joint.on_axes(function)(nodes.points)[worst]
@@ -144,6 +149,7 @@ class LatentMeans:
             mean, size, fringe = self._sums(terms(outer, refinement))
             gap, last = np.abs(mean - last), mean
             worst = int(np.nan_to_num(gap / size).argmax())
+            settled = not (gap > self.enough * size).any()
             if not (gap > joint.aim * size).any():
                 break
         return MeanSums(mean, size, gap + fringe)

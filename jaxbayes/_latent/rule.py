@@ -99,6 +99,8 @@ class LatentRule(Rule):
     outer: OuterIntegral
     integrator: Integrator
     outer_solver: OuterSolver
+    patient: bool
+    """Whether a question takes whatever time the aim needs, as it must for a given tolerance."""
     slack: float = SLACK
 
     unmissable = 0.05
@@ -112,12 +114,13 @@ class LatentRule(Rule):
         aim: float,
         integrator: Integrator,
         solver: OuterSolver,
+        patient: bool,
     ) -> "LatentRule":
         _, log_evidence, moments, error = outer.level
         rows = scalar_rows(parts, outer.density.conditional.unique_index)
         error = max(error, INNER_SHARE * aim)
         integral = Integral(log_evidence, moments.mean[rows], moments.sd[rows], error)
-        return LatentRule(density, integral, aim, parts, outer, integrator, solver)
+        return LatentRule(density, integral, aim, parts, outer, integrator, solver, patient)
 
     @property
     def method(self) -> str:
@@ -232,7 +235,7 @@ class LatentRule(Rule):
 
     @cached_property
     def _means(self) -> LatentMeans:
-        return LatentMeans(self._joint)
+        return LatentMeans(self._joint, self.aim if self.patient else max(self.aim, ENOUGH))
 
     @cached_property
     def _tilted(self) -> TiltedMeans:

@@ -74,8 +74,8 @@ class ProductRule(Rule):
     search: SearchResult
 
     @abstractmethod
-    def crossings(self, function: Function, used: list[int]) -> Iterator[Crossings]:
-        """Ever costlier crossings of a function that depends on the axes ``used``."""
+    def crossings(self, function: Function, used: list[int], aim: float) -> Iterator[Crossings]:
+        """Ever costlier crossings of a function of the axes ``used``, for about this aim."""
 
     @abstractmethod
     def from_uniforms(self, uniforms: np.ndarray) -> np.ndarray:
@@ -150,7 +150,7 @@ class ProductRule(Rule):
             mass = np.exp(log_weights[event.function(points) > 0]).sum()
             if mass > RARE:
                 return Estimate(mass, np.float64(self.integral.error))
-        for crossings in self.crossings(event.function, event.axes):
+        for crossings in self.crossings(event.function, event.axes, self.goal):
             mass, error = 1 - crossings.levels.cdf(np.zeros(1))[0], crossings.error_at(0.0)
             if mass < RARE:
                 break
@@ -172,13 +172,14 @@ class ProductRule(Rule):
                 atoms if exact else Implicit(partial(self._mass, function, best), atoms, self.aim)
             )
 
-        slow = len(quantity.axes) > 1 and self.budget_factor == 1 and self._is_large
+        large = self.budget_factor == 1 and self._is_large
+        slow = large and len(quantity.axes) > 1
         if slow and quantity.siblings >= MANY_SIBLINGS and (sampled := self._sampled_cdf(quantity)):
             return sampled
         enough = self.goal * (SLACK_IN_3D if len(self.density.axes) > 2 else 1)
         if slow:
             enough = max(enough, LARGE_AIM)
-        crossings, error = self._best_crossings(quantity, enough if slow else 0.0)
+        crossings, error = self._best_crossings(quantity, enough if large else 0.0)
         # Nothing improves on a single line, as a fresh integral would be along the same one.
         final = crossings is not None and (error <= enough or not crossings.levels.many)
         if slow and not final and (sampled := self._sampled_cdf(quantity)):
@@ -197,8 +198,8 @@ class ProductRule(Rule):
     ) -> tuple[Crossings | None, float]:
         """The first crossings that meet the goal, or ``enough``, or else the best, with their worst
         error."""
-        best, least = None, np.inf
-        for crossings in self.crossings(quantity.function, quantity.axes):
+        best, least, aim = None, np.inf, max(self.goal, enough)
+        for crossings in self.crossings(quantity.function, quantity.axes, aim):
             error, checked = 0.0, crossings.levels.near(np.array(list(CHECKED_LEVELS)))
             for level, weight in zip(checked, CHECKED_LEVELS.values()):
                 error = max(error, crossings.error_at(level) * weight)
@@ -206,7 +207,7 @@ class ProductRule(Rule):
                     break
             if error < least or not crossings.levels.many:
                 best, least = crossings, error
-            if error <= max(self.goal, enough):
+            if error <= aim:
                 break
         return best, least
 

@@ -152,7 +152,7 @@ def test_quantiles_of_a_combination_and_the_cdf_of_a_curved_function():
     assert line[0] == pytest.approx(5 * special.ndtri(q), abs=5e-5)
 
     levels, error_at = next(
-        slices.grid_crossings(density, grid, lambda at: at[0] + np.sin(at[1]) / 2, 1e-6)
+        slices.grid_crossings(density, grid, lambda at: at[0] + np.sin(at[1]) / 2, 1e-6, 1e-6)
     )
     exact = stats.norm.expect(lambda y: special.ndtr(0.7 - np.sin(y) / 2))
     assert abs(levels.cdf(np.array([0.7]))[0] - exact) < max(error_at(0.7), 1e-6) < 1e-4

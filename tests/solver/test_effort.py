@@ -12,6 +12,7 @@ from jax.experimental.ode import odeint
 from scipy import stats
 
 import jaxbayes as jb
+from jaxbayes._latent import means
 from jaxbayes._model.read import read
 from jaxbayes._rules import product
 from jaxbayes._rules.trapezoid import rule as trapezoid
@@ -192,3 +193,31 @@ def test_a_fit_that_must_be_smooth_is_refused_at_an_edge():
     assert solve(read(model, {"cut": -1e3}), smooth=True).log_evidence == pytest.approx(0, abs=1e-6)
     with pytest.raises(jb.AccuracyError, match="not smooth"):
         solve(read(model, {"cut": 0.5}), smooth=True)
+
+
+def test_crossings_on_a_large_grid_are_within_their_error_of_a_skew_product(monkeypatch):
+    monkeypatch.setattr(product, "LARGE", 0)
+    target = read(gammas, {})
+    solution, share = solve(target), target.sites.function(lambda x: x[0] / (x[0] + x[2]))
+    exact = [stats.beta(SHAPES[0], SHAPES[2]), *map(stats.gamma, SHAPES)]
+    found = [solution.distribution(share.scalar()), *map(solution.marginal, range(3))]
+    for one, truth, aim in zip(found, exact, [product.LARGE_AIM, 1e-5, 1e-5, 1e-5]):
+        assert one.cdf_error <= aim
+        atol = 10 * one.cdf_error * truth.std()
+        np.testing.assert_allclose(one.ppf(Q), truth.ppf(Q), rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-6])
+def test_a_slow_mean_of_group_effects_stops_at_three_digits_unless_asked(monkeypatch, tol):
+    monkeypatch.setattr(means, "QUICK_WORK", 0)
+
+    def model(y):
+        rate = numpyro.sample("rate", dist.Gamma(30, 10))
+        x = numpyro.sample("x", dist.Gamma(2, rate).expand([4]))
+        numpyro.sample("y", dist.Poisson(x), obs=y)
+
+    y = np.array([1, 4, 0, 2])
+    post = jb.fit(model, {"y": y}, tol=tol)
+    exact = stats.beta(3, 6).expect(np.sqrt)  # whatever the rate is
+    mean = post.expect(lambda x: jnp.sqrt(x[0] / (x[0] + x[1])))
+    assert mean == pytest.approx(exact, rel=tol or 1e-3)

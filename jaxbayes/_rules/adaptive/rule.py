@@ -195,7 +195,7 @@ class AdaptiveRule(ProductRule):
             return IntegerMarginal(self.density.axes[axis], grid.lines, grid.error)
         return super().cdf(quantity)
 
-    def crossings(self, function: Function, used: list[int]) -> Iterator[Crossings]:
+    def crossings(self, function: Function, used: list[int], aim: float) -> Iterator[Crossings]:
         if not used:
             return
         alone, fill = len(used) == 1, self.modes.point[0]

@@ -105,9 +105,9 @@ class TrapezoidRule(ProductRule):
                 return surrogate, surrogate.error
         return self.density, 0.0
 
-    def _grid_crossings(self, function: Function) -> Iterator[Crossings]:
+    def _grid_crossings(self, function: Function, aim: float) -> Iterator[Crossings]:
         density, more = self._for_slices
-        for levels, error in slices.grid_crossings(density, self.grid, function, self.goal):
+        for levels, error in slices.grid_crossings(density, self.grid, function, aim, self.goal):
             yield Crossings(levels, lambda x, error=error: error(x) + more)  # type: ignore[misc]
 
     def nodes(self) -> WeightedSample:
@@ -134,14 +134,14 @@ class TrapezoidRule(ProductRule):
             return Estimate(sums.mean[0], sums.error[0] * sums.scale[0])
         return self.fallback.expect(function)
 
-    def crossings(self, function: Function, used: list[int]) -> Iterator[Crossings]:
-        yield from self._grid_crossings(function)
-        yield from self.fallback.crossings(function, used)
+    def crossings(self, function: Function, used: list[int], aim: float) -> Iterator[Crossings]:
+        yield from self._grid_crossings(function, aim)
+        yield from self.fallback.crossings(function, used, aim)
 
     def rough_quantiles(self, function: Function, q: np.ndarray) -> np.ndarray:
         # With more axes, there are too many lines for their crossings to be quick.
         if len(self.density.axes) < 3:
-            for levels, _ in self._grid_crossings(function):
+            for levels, _ in self._grid_crossings(function, self.goal):
                 return levels.ppf(q)
         return self.fallback.rough_quantiles(function, q)
 

@@ -27,6 +27,7 @@ from jaxbayes._rules.trapezoid.grid import (
     TrapezoidGrid,
     aliasing_error,
     evaluated,
+    first_shape,
     refine,
     unevaluated_grid,
     unit_nodes,
@@ -106,16 +107,20 @@ def _may_be_flat(base: TrapezoidGrid, family: Family) -> np.ndarray:
 
 
 def _rotated(
-    density: Density, base: TrapezoidGrid, family: Family, aim: float
+    density: Density, base: TrapezoidGrid, family: Family, aim: float, met: float
 ) -> Iterator[Converged]:
-    """Grids like ``base``, rotated so that each member changes fastest along the first axis."""
+    """Grids like ``base``, rotated so that each member changes fastest along the first axis.
+
+    They are coarser if the aim is looser than that which ``base`` has ``met``.
+    """
     d, slope = base.centre.shape[1], _slopes(base, family)
+    coarser = first_shape(d, aim).step / first_shape(d, met).step
     if base.logs.size and not (np.abs(slope[:, 1:]) > 1e-9).any():
         start = base
     else:
         rotation = np.linalg.qr(slope[:, :, None], mode="complete")[0]
-        extent = np.full(d, base.shape.half_widths().max())
-        step = base.shape.step * (COARSER if density.cost > COSTLY else 1.0)
+        extent = np.full(d, base.shape.half_widths().max() / coarser**0.5)
+        step = base.shape.step * coarser * (COARSER if density.cost > COSTLY else 1.0)
         shape = GridShape.covering(step, step / 2 - extent, extent - step / 2)
         start = unevaluated_grid(base.which, base.centre, base.cov_sqrt @ rotation, shape)
     return refine(density, start, lambda points, rows: nothing(points), CDF_SHARE * aim)
@@ -175,7 +180,8 @@ def quantiles(
     flat = np.flatnonzero(_may_be_flat(base, family))
     if not len(flat):
         return result
-    for among, grid, _ in _rotated(density, base.take(flat), lambda x, i: family(x, flat[i]), aim):
+    grids = _rotated(density, base.take(flat), lambda x, i: family(x, flat[i]), aim, aim)
+    for among, grid, _ in grids:
         rows = flat[among]
         needed = int(np.ceil(CELLS_AMONG_MANY * grid.shape.step * (CELL_ERROR / aim) ** 0.25))
         marginals = _first_marginals(grid, family, rows, max(CELLS_FOR_QUANTILES, needed))
@@ -189,21 +195,22 @@ def quantiles(
 
 
 def grid_crossings(
-    density: Density, base: TrapezoidGrid, function: Function, aim: float
+    density: Density, base: TrapezoidGrid, function: Function, aim: float, met: float
 ) -> Iterator[Crossings]:
-    """Crossings along ever finer grids."""
+    """Crossings along ever finer grids. Their errors count a grid's own if it is above ``met``."""
 
     def family(points: np.ndarray, members: np.ndarray) -> np.ndarray:
         return function(points)
 
-    for rows, grid, _ in _rotated(density, base, family, aim):
+    for rows, grid, sums in _rotated(density, base, family, aim, met):
+        own = float(sums.error[0]) * (sums.error[0] > met)
         for _ in range(REFINEMENTS):
             valid, _, along, densities, error = _first_marginals(grid, family, rows, CELLS_ALONE)
             if not valid[0]:
-                yield _on_every_line(grid, function)
+                yield _on_every_line(grid, function, own)
             elif error[0] < aim / 2:
                 levels = LevelCrossings(densities, along, many=False)
-                yield Crossings(levels, partial(_constant, error[0]))
+                yield Crossings(levels, partial(_constant, max(error[0], own)))
                 return
             step, first, last = grid.shape
             shape = GridShape.covering(FINER * step, step * np.array(first), step * np.array(last))
@@ -216,7 +223,7 @@ def _constant(error: float, level: float) -> float:
     return error
 
 
-def _on_every_line(grid: TrapezoidGrid, function: Function) -> Crossings:
+def _on_every_line(grid: TrapezoidGrid, function: Function, least: float) -> Crossings:
     shape, cov_sqrt = grid.shape, grid.cov_sqrt[0]
     origins = grid.points().reshape(len(cov_sqrt), shape.counts[0], -1)[:, -shape.first[0]]
 
@@ -232,6 +239,7 @@ def _on_every_line(grid: TrapezoidGrid, function: Function) -> Crossings:
 
     def error_at(x: float) -> float:
         aliasing = aliasing_error(levels.by_line(x)[None], shape.counts[1:])[0]
-        return float(aliasing + cells + errors.sum() / levels.total / 4)  # their signs differ
+        along_lines = errors.sum() / levels.total / 4  # their signs differ
+        return float(max(aliasing + cells + along_lines, least))
 
     return Crossings(levels, error_at)
