@@ -82,9 +82,8 @@ LARGEST_COUNT = OVERFLOW_LIMITS["integer"] / 10
 """A larger count, with its tail, does not fit on an integer axis."""
 CHECKED_POINTS = slice(8, None, 16)
 """Of the bulk of the posterior, the eight at which a prediction's rows are compared."""
-LONG_GRID, INNER_NODES = 1e6, 200
-"""The evaluations of a fit whose grid would take seconds to refine for one more mean, and those
-that one node counts for where it has integrals over group effects."""
+LONG_GRID = 1e6
+"""The evaluations of a fit whose grid would take seconds to refine for one more mean."""
 
 
 class Predictor:
@@ -314,11 +313,10 @@ class Predictor:
         return value is not None and value.equals(fitted.value(name))
 
     def _scalar_row(self, name: str, site: PredictiveMixtures, q: np.ndarray) -> Estimate:
-        """It is left to the fit's own marginal, unless the moments would take another long grid."""
-        fitted, solution = self.fitted, self.fitted.solution
-        parts = solution.factorisation
-        inner = INNER_NODES if parts and parts.has_independent_effects else 1
-        slow = solution.evaluations * inner > LONG_GRID and not solution.has_replicates
+        """It is left to the fit's own marginal, unless the moments would take a long integral."""
+        fitted, parts = self.fitted, self.fitted.solution.factorisation
+        slow = fitted.solution.evaluations > LONG_GRID and not fitted.solution.has_replicates
+        slow |= bool(parts and parts.has_independent_effects)
         if slow and (quick := fitted.for_mixtures(MANY_ROWS)) is not fitted:
             marginal = derived.marginal(fitted, name)
             with suppress(AccuracyError):

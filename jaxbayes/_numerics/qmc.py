@@ -91,8 +91,11 @@ def first_sobol(d: int, n: int) -> np.ndarray:
 def wide_sobol(d: int, power: int, seed: int) -> np.ndarray:
     """One scrambled copy (d, 2**power) in any number of dimensions, past 12 from SciPy's tables."""
     if d <= 1 + len(_JOE_KUO):
-        shift, n = shifts(seed, 1, d)[0], min(2**power, STRIDE)
-        return np.hstack([sobol(shift, i, n)[:, seed % SCRAMBLES] for i in range(0, 2**power, n)])
+        copy = seed % SCRAMBLES
+        points = shifts(seed, 1, d)[0][:, copy, None]
+        for numbers in _scrambled()[0][:d, copy, :power].T:
+            points = np.hstack([points, points ^ numbers[:, None]])
+        return (points + 0.5) * 2.0**-BITS
     from scipy.stats import qmc
 
     sizes = [min(_SCIPY_DIMENSIONS, d - start) for start in range(0, d, _SCIPY_DIMENSIONS)]

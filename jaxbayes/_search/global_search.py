@@ -165,7 +165,7 @@ def _add_modes(
     if not len(starts.problem):
         return modes
     sparing = effort.frugal and all(axis.kind != "integer" for axis in density.axes)
-    new = newton(density, starts, STEPS // 2) if sparing else maximise(density, starts)
+    new = newton(density, starts, STEPS // 2) if sparing else maximise(density, starts, modes)
     if sparing:
         # An unfinished start counts only if it is clearly higher than any mode.
         highest = np.r_[modes.log_density, new.log_density[new.smooth], -np.inf].max()

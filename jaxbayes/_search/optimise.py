@@ -18,18 +18,26 @@ PRECISE = 1e-5
 """Newton's last move, in sds. Its error, the stencil's and the rounding are then all near 1e-10."""
 CANDIDATES, CLOSE = 6, 3.0
 """Up to so many modes are polished, if they are within so many nats of the highest."""
+LOST = 1e8
+"""Newton's method stalls at a log density of so many times that of a smooth mode, since differences
+cannot resolve a nat there. That is no sign of a kink."""
 JUMPS = 4.0 ** np.arange(6)
 """The moves that are tried along an integer axis, both ways."""
 MOST_JUMPS = 600
 """Each goes strictly uphill, and the first starts within a few sds, so this is only a backstop."""
 
 
-def maximise(density: Density, starts: Modes) -> Modes:
-    """The modes reached from ``starts``, in no order. A start that joins another may be dropped."""
+def maximise(density: Density, starts: Modes, known: Modes | None = None) -> Modes:
+    """The modes reached from ``starts``, in no order.
+
+    A start is dropped if it joins another, or is lost in rounding far below a mode, new or known.
+    """
     starts = Modes.starts(starts.problem, starts.point, starts.cov_sqrt)
     if any(axis.kind == "integer" for axis in density.axes):
         return cross_entropy(density, starts)
     modes = newton(density, starts)
+    if not modes.smooth.all():
+        modes = modes.take(~_are_lost(modes, join([modes, known or modes]), density.count))
     if modes.smooth.all():
         return modes
     non_smooth = cross_entropy(density, modes.take(~modes.smooth))
@@ -42,6 +50,14 @@ def maximise(density: Density, starts: Modes) -> Modes:
     rest = non_smooth.take(np.setdiff1d(index, again.problem))
     again = again._replace(problem=non_smooth.problem[again.problem])
     return join([modes.take(modes.smooth), again, rest])
+
+
+def _are_lost(ends: Modes, others: Modes, count: int) -> np.ndarray:
+    """One outside the support is not, as it may yet find another part of that."""
+    highest = np.full(count, -np.inf)
+    np.maximum.at(highest, others.problem[others.smooth], others.log_density[others.smooth])
+    lost = ends.log_density < -LOST * np.maximum(np.abs(highest[ends.problem]), 100)
+    return lost & ~ends.smooth & (ends.log_density > LOG_ZERO)
 
 
 def resolution(log_density: float) -> float:

@@ -41,7 +41,7 @@ Structure = Callable[[Problems, int], Factorisation | str | None]
 def scalar_groups(problems: Problems, problem: int) -> Factorisation | str:
     """Independent scalar effects, under a few hyperparameters."""
     parts = problems.groups(problem, MOST_SHARED)
-    if isinstance(parts, Factorisation) and len(parts.shared_axes) == MOST_SHARED:
+    if isinstance(parts, Factorisation) and len(parts.shared_axes) > CHEAP_HYPERPARAMETERS:
         with suppress(TooManyParametersError):  # they are then still independent
             if problems.partitions(problem).beside_gaussian <= CHEAP_HYPERPARAMETERS:
                 return "they are Gaussian under fewer hyperparameters"

@@ -35,7 +35,9 @@ def selected(
 
     The search takes about ``budget`` nanoseconds.
     """
-    weights = weights / weights.sum()
+    weights, trials = weights / weights.sum(), budget / (len(points) * TRIAL_COST)
+    if trials < len(points) + 3:  # too few to try each axis in the first place
+        return None
     index, kept = thin(weights, FITTED_POINTS)
     few = points[:, index]
 
@@ -62,7 +64,7 @@ def selected(
     best = start = tuple(component.order.tolist()), component.warps
     least, tried = variance(start), {start}
     for layout in changes():
-        if len(tried) * len(points) * TRIAL_COST > budget:
+        if len(tried) > trials:
             break
         if layout not in tried and (found := variance(layout)) < CLEAR_GAIN * least:
             best, least = layout, found

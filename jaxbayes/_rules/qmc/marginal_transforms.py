@@ -9,6 +9,7 @@ that it was fitted to.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxbayes._core.density import Axis, bounds
 from jaxbayes._numerics.samples import effective
@@ -85,13 +86,13 @@ class MarginalTransforms(NamedTuple):
         down = 1 / up  # NumPy's sinh and arcsinh are three times as slow
         return up - down, height / ((up + down) * STEP)
 
-    def log_density(self, residuals: np.ndarray) -> np.ndarray:
+    def log_density(self, residuals: np.ndarray, precision: DTypeLike = float) -> np.ndarray:
         """Of independent ``residuals`` (c, n)."""
         # The product of the squared densities, which needs one logarithm and no roots.
         total = np.ones(residuals.shape[1])
         for r, density, slope in zip(residuals, self.density, self.slope):
             square = r * r + 4
-            size = np.log((np.sqrt(square) + np.abs(r)) * 0.5)
+            size = np.log((np.sqrt(square) + np.abs(r)) * 0.5, dtype=precision)
             position = np.copysign(size, r) * (1 / STEP) - KNOTS[0] / STEP
             knot = position.astype(np.intp)
             value = np.subtract(position, knot, out=position)

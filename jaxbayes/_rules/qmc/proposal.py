@@ -37,6 +37,9 @@ NEGLIGIBLE_SHARE = 1e-6
 TRUNCATED = 3.0
 """A component is zero at points that are this many times further from it than from the nearest, so
 that a node is weighted against only a few of many components."""
+PRECISION = np.float32
+"""Of the logs and exponentials behind a node's other components. Its rounding is of either sign and
+about 1e-7, which no number of nodes could show."""
 CHUNK = 2**14
 """The points that one thread weights at once. With fewer, it would wait for the interpreter."""
 AXIS_COST, NEAR_COST, FAR_COST, MOST_NEAR = 60.0, 14.0, 2.0, 12
@@ -147,8 +150,9 @@ class Proposal:
         logs = _log_components(self.components, self.shares, points, len(self.fitted), sources)
         if sources is None:
             return logsumexp(logs)
-        own = logs[sources.components, np.arange(points.shape[1])]
-        return np.where(own > -np.inf, logsumexp(logs), np.inf)
+        own, top = logs[sources.components, np.arange(points.shape[1])], logs.max(axis=0)
+        total = top + np.log(np.exp(logs - top, dtype=PRECISION).sum(axis=0))
+        return np.where(own > -np.inf, total, np.inf)
 
     def sample(self, uniforms: Iterable[tuple[int, np.ndarray]]) -> tuple[np.ndarray, Sources]:
         """Points (d, n), from some components, each with its points (d, m) of the unit cube."""
@@ -236,9 +240,9 @@ def _log_components(
             near[own] = False
         for row, component, wanted in zip(logs[:, columns], components, near):
             if wanted.all():
-                row[:] = component.log_density(chunk)
+                row[:] = component.log_density(chunk, PRECISION)
             elif wanted.any():
-                row[wanted] = component.log_density(chunk.compress(wanted, axis=1))
+                row[wanted] = component.log_density(chunk.compress(wanted, axis=1), PRECISION)
 
     list(in_threads(fill, range(0, points.shape[1], CHUNK)))
     return logs + np.log(shares)[:, None]

@@ -37,6 +37,9 @@ NEARLY_WORST = 0.8
 WORTH_DOUBLING = 0.35
 """It doubles those that it needs for LEAST_GAIN, and any with this share of their least variance
 per node. That tends to Neyman's allocation, in which those variances are equal."""
+NEAR_AIM, DOUBLING_GAIN = 0.93, 0.6
+"""But it takes no more of them than should bring the error to this share of the aim, if each loses
+this share of its variance."""
 LEAST_GAIN = 0.1
 """It stops if those that can be afforded hold less than this share of the variance."""
 
@@ -130,6 +133,8 @@ class ImportanceSums:
             if not (len(order) and gains[-1] > LEAST_GAIN * total):
                 break
             last = order[np.argmax(gains > LEAST_GAIN * total)]
+            wanted = (1 - (NEAR_AIM * aim / worst) ** 2) * total / DOUBLING_GAIN
+            order = order[: 1 + max(gains.searchsorted(wanted), np.argmax(order == last))]
             chosen = np.zeros(len(per_node), bool)
             chosen[order] = per_node[order] >= WORTH_DOUBLING * per_node[last]
             self.extend(self.sizes * (1 + chosen))

@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.linalg.lapack import dtrtri
 
 from jaxbayes._core.density import Axis
@@ -50,6 +51,9 @@ ROBUST_STEPS, OUTLYING_PER_AXIS, OUTLYING = 3, 3.0, 10.0
 never reaches, a point's weight falls faster than its square grows."""
 PRIOR_POINTS = 0.3
 """The old covariance counts for this many points, which keeps the new one from being singular."""
+LARGEST_SQUARE = 1e37
+"""The logs among the regressors are taken in float32, where they are far quicker. The map and its
+density are still exact, as they use the same regressors."""
 WIDEST = 60.0
 """A bound on each log scale, which keeps it a float."""
 
@@ -69,7 +73,7 @@ class _Terms:
     def __init__(self, d: int, n: int) -> None:
         self.mean, self.scale = np.empty((_first_term(d - 1), n)), np.empty((4 * d - 3, n))
         self.mean[0] = self.scale[0] = 1
-        self.bounded, self.radius = np.empty((d - 1, n)), np.ones(n)
+        self.bounded, self.radius = np.empty((d - 1, n)), np.ones(n, np.float32)
 
     def add(self, axis: int, y: np.ndarray, kind: str) -> None:
         if axis < len(self.bounded):
@@ -82,7 +86,7 @@ class _Terms:
             np.multiply(mean[-2], bounded, out=mean[-1])
             scale = self.scale[1 + 4 * axis : 5 + 4 * axis]
             scale[0] = y if kind == "log" else y.clip(-2 * SATURATION, 2 * SATURATION)
-            square = y * y / 4
+            square = np.minimum(y * y / 4, LARGEST_SQUARE).astype(np.float32)
             self.radius += square
             scale[1], scale[2], scale[3] = np.log(self.radius), np.log(1 + square), mean[-1]
 
@@ -146,9 +150,12 @@ class TriangularMap:
     def whiten(self, points: np.ndarray) -> np.ndarray:
         return self._whitened(points)[0]
 
-    def _whitened(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _whitened(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """With the log Jacobian of the warps."""
-        (inverse, centre), (points, log_slopes) = self._whitening, warped(self.warps, points)
+        inverse, centre = self._whitening
+        if not self.warps:
+            return inverse @ (points - centre), 0.0
+        points, log_slopes = warped(self.warps, points)
         return inverse @ (points - centre), log_slopes.sum(axis=0)
 
     def forward(self, u: np.ndarray) -> np.ndarray:
@@ -194,16 +201,20 @@ class TriangularMap:
             terms.add(j, y[j], self.axes[axis].kind)
         return terms
 
-    def log_density(self, points: np.ndarray) -> np.ndarray:
-        """The density of ``forward`` of uniform points, at ``points`` (d, n)."""
+    def log_density(self, points: np.ndarray, precision: DTypeLike = float) -> np.ndarray:
+        """The density of ``forward`` of uniform points, at ``points`` (d, n).
+
+        The ``precision`` is that of its exponentials and logs alone, so nothing cancels in it.
+        """
         k, (y, logs) = len(self.discrete), self._whitened(points)
         logs, residuals = logs - np.log(self.lower.diagonal()[k:]).sum(), y[k:]
         if self.coefficients:
             terms = self._terms(y)
             log_scale = (self.coefficients[1] @ terms.scale).clip(-WIDEST, WIDEST)
-            residuals = (residuals - self.coefficients[0] @ terms.mean) * np.exp(-log_scale)
+            residuals = residuals - self.coefficients[0] @ terms.mean
+            residuals *= np.exp(-log_scale, dtype=precision)
             logs = logs - log_scale.sum(axis=0)
-        logs = logs + self.marginals.log_density(residuals)
+        logs = logs + self.marginals.log_density(residuals, precision)
         for table, axis in zip(self.discrete, self.order):
             logs += table.log_density(points[axis])
         return np.fmax(logs, -np.inf)

@@ -30,8 +30,9 @@ STEERING = 48
 """The size of each of the samples that only steer a search."""
 ACCEPTED = {256: 2.0, 1024: 4.0}
 """By the size of each sample: the error of a mean, at four standard errors, in units of the aim."""
-LAST_ACCEPTED = 7.0
-"""The same on all the nodes of a hierarchy, for which a finer rule may take seconds."""
+LAST_ACCEPTED, COSTLY = 7.0, 1e4
+"""The same on all the nodes of a hierarchy, or of a density of so many nanoseconds a point, for
+which a finer rule may take seconds."""
 MOST_ERROR = 0.8 * WORST_USABLE
 """However rough the fit is, a mean must be good enough for the table to be accepted."""
 STEP = 8192
@@ -105,6 +106,9 @@ class SubsampleRule(Rule):
             yield self._source, LAST_ACCEPTED
         elif len(self._source.weights) == SCRAMBLES:
             yield self._source, max(ACCEPTED.values())
+            if self.density.cost > COSTLY:
+                *_, largest = self.base.rule.replicates()
+                yield largest, LAST_ACCEPTED
 
     def expect(self, function: Function) -> Estimate:
         """A mean that they leave in doubt has an infinite error."""
