@@ -26,7 +26,7 @@ from jaxbayes._backend.lower import Emitter
 from jaxbayes._backend.program import Staged
 from jaxbayes._core import progress
 from jaxbayes._core.limits import FEW
-from jaxbayes._ir.node import Node
+from jaxbayes._ir.node import Node, walk
 from jaxbayes._ir.special import broadcast_to
 from jaxbayes._ir.tables import padded
 from jaxbayes._jax.compiler import COMPILING, compile_function, default_device
@@ -89,7 +89,10 @@ def _compile(tile: Tile, output: Node, specs: tuple[Any, ...], device: Any) -> A
     if mesh is not None:
         function = _on_each_device(function, mesh, tuple(spec[2].spec for spec in specs))
     structs = (jax.ShapeDtypeStruct(shape, dtype, sharding=on) for shape, dtype, on in specs)
-    return compile_function(function, *structs, device=device, cpu_options=_CPU_OPTIONS)
+    solves = any(x.op == "opaque" and x.params[0].has_limit for x in walk([output]))
+    return compile_function(
+        function, *structs, device=device, cpu_options=_CPU_OPTIONS, has_solver=solves
+    )
 
 
 def _on_each_device(function: Callable[..., Any], mesh: Mesh, specs: tuple[Any, ...]) -> Any:

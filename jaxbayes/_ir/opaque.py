@@ -135,7 +135,9 @@ def _cast(value: Any, dtype: Any) -> Any:
 @lru_cache(maxsize=512)
 def _compiled(opaque: Opaque, specs: tuple[Any, ...], device: Any) -> Any:
     structs = (jax.ShapeDtypeStruct(*spec) for spec in specs)
-    return compile_function(partial(Opaque.traced, opaque), *structs, device=device)
+    return compile_function(
+        partial(Opaque.traced, opaque), *structs, device=device, has_solver=opaque.has_limit
+    )
 
 
 def _cost(equation: Any, element_ns: float = 1.0) -> float:

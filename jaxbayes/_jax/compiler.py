@@ -30,6 +30,8 @@ COMPILING = threading.RLock()
 _FAULTY = tuple(map(int, jaxlib.version.__version__.split(".")[:2])) < (0, 12)
 """jaxlib 0.12.2 has none of these faults. The releases between are not tested, so not trusted."""
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_multi_thread_eigen": False}
+_SOLVER_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+"""An adaptive solver has many small steps, which the older emitters compile a third sooner."""
 _UNSHARED_WORK = 200_000 // 40
 """jaxlib keeps a batch on one thread if it is one matrix, or under 200,000 operations. Its count
 for a matrix is well under 40 times the size of the largest operand times the longest side."""
@@ -45,6 +47,7 @@ def compile_function(
     *arguments: Any,
     device: Any,
     cpu_options: Mapping[str, Any] | None = None,
+    has_solver: bool = False,
     **jit_options: Any,
 ) -> Any:
     """An executable, in float64, for arguments of these shapes on devices of one kind."""
@@ -55,7 +58,7 @@ def compile_function(
         parameters = None
         if on_host and _FAULTY:
             parameters = mlir.LoweringParameters(override_lowering_rules=_lowering_rules())
-            options |= _OPTIONS
+            options |= _OPTIONS | (_SOLVER_OPTIONS if has_solver else {})
         with float64_callbacks():
             lowered = traced.lower(_private_parameters=parameters)
         return lowered.compile(options)

@@ -121,3 +121,13 @@ def test_a_repeated_mode_is_dropped_and_a_narrow_neighbour_is_not():
 def test_a_light_mode_is_kept_if_it_moves_the_variance():
     modes = significant(three_modes([0.0, 10, 1e9], [1.0, 1, 1], [0.0, -40, -40]), 24)
     assert modes.point[:, 0].tolist() == [0, 1e9]
+
+
+@pytest.mark.parametrize(("depth", "kept"), [(1e3, [0.0, 4e4]), (1e12, [0.0])])
+def test_an_edge_is_a_mode_unless_it_lies_so_low_that_rounding_hides_its_slopes(depth, kept):
+    def log_density(x):
+        return np.select([x < 20, x <= 4e4], [-x * x / 2, x - 4e4 - depth], -np.inf)
+
+    starts = Modes.starts(np.zeros(2, int), np.array([[1.0], [39999.0]]), np.ones((2, 1, 1)))
+    found = maximise(Formula(log_density), starts)
+    assert np.sort(found.point[:, 0]) == pytest.approx(kept, abs=0.1)
