@@ -66,12 +66,6 @@ class RowMoments(NamedTuple):
         return float((np.where(no_mean, 0, gaps) / unit).max())
 
 
-class Summed(NamedTuple):
-    moments: RowMoments
-    log_weights: np.ndarray  # (n,) not normalised
-    influence: np.ndarray  # (n,) the largest standardised integrand of any moment that exists
-
-
 def first_scales(density: MarginalDensity, modes: Modes | None) -> Scales:
     """From the conditional moments at the highest mode, and one sd away along each of its axes."""
     theta = np.zeros((0, 1))
@@ -98,51 +92,61 @@ def _at_least(density: MarginalDensity, centre: np.ndarray, unit: np.ndarray) ->
     return np.maximum(unit, least + CONSTANT * np.abs(centre) + 1e-300)
 
 
-def sum_moments(
-    density: MarginalDensity,
-    scales: Scales,
-    theta: np.ndarray,
-    log_volumes: np.ndarray,
-    *,
-    weighted: bool = False,
-) -> Summed:
-    """Sum over points (d, n). If ``weighted``, their volumes already hold the density."""
-    (centre, unit, tail, no_sd), no_mean = scales, scales.no_mean
-    bounded = _of_kind(density, "log", len(unit))[:, None]
-    log_weights, influence = np.empty((2, theta.shape[1]))
-    sums, remote = np.zeros((2, 2, len(unit)))  # each of z and of z²
-    mass = error = 0.0
-    for chunk, (log_density, mean, sd, rounding) in density.moments(theta):
-        depth = density.log_peak - log_density.value
-        log_weights[chunk] = log_volumes[chunk] + (0 if weighted else log_density.value)
-        weights = np.exp(log_weights[chunk] - density.log_peak)
-        z = (np.vstack([density.values(theta[:, chunk]), mean]) - centre[:, None]) / unit[:, None]
-        squares = z**2
-        squares[-len(sd) :] += (sd / unit[-len(sd) :, None]) ** 2
-        counts = (depth < TOO_DEEP) & (weights > 0)
-        z[:, ~counts] = squares[:, ~counts] = 0
-        # A variable with a bound has a mean, if only an infinite one. Its NaN is an overflow.
-        z[np.isnan(z) & bounded] = 0
-        far = (depth > REMOTE) | (rounding > NOISY + NOISIER * rounding.min())
-        sums += z @ weights, squares @ weights
-        remote += z[:, far] @ weights[far], squares[:, far] @ weights[far]
-        mass += weights.sum()
-        error += (
-            np.where(counts, (log_density.error + log_density.rounding).clip(0, 1), 0) @ weights
-        )
-        squares[no_sd] = np.where(no_mean[no_sd, None], 0, np.abs(z[no_sd]))
-        influence[chunk] = np.fmax.reduce(squares, axis=0, initial=0).clip(0, 1e200)
+class MomentSums:
+    """Running sums, to which points can be added."""
 
-    sizes = np.abs(sums) + mass
-    diverges = ~(np.abs(remote) <= DIVERGENT_SHARE * sizes) | ~np.isfinite(sizes)
-    new_tail = np.inf * np.where(np.isfinite(sums[0]), remote[0], sums[0])
-    tail, no_mean = np.where(diverges[0] & ~no_mean, new_tail, tail), no_mean | diverges[0]
-    no_sd = no_sd | diverges[1] | no_mean
-    first, second = sums / mass
-    mean = np.where(no_mean, tail, centre + unit * first)
-    sd = np.where(no_sd, np.inf, unit * np.sqrt(np.maximum(second - first**2, 0)))
-    centre = centre + unit * np.where(no_mean, 0, first.clip(-MOST_MOVE, MOST_MOVE))
-    unit = _at_least(density, centre, np.where(no_sd, unit, np.minimum(sd, MOST_MOVE * unit)))
-    error = error / mass + float(representation_error(centre, unit))
-    scales = Scales(np.nan_to_num(centre), unit, tail, no_sd)
-    return Summed(RowMoments(mean, sd, error, scales), log_weights, influence)
+    def __init__(self, density: MarginalDensity, scales: Scales) -> None:
+        self._density, self._scales = density, scales
+        self._sums, self._remote = np.zeros((2, 2, len(scales.unit)))  # each of z and of z²
+        self._bounded = _of_kind(density, "log", len(scales.unit))[:, None]
+        self._mass, self._error, self._least_rounding = 0.0, 0.0, np.inf
+
+    def add(
+        self, theta: np.ndarray, log_volumes: np.ndarray, *, weighted: bool = False
+    ) -> np.ndarray:
+        """Add points (d, n). If ``weighted``, their volumes already hold the density.
+
+        Returns their log weights, which are not normalised, and their influence: the largest
+        standardised integrand of any moment that exists.
+        """
+        density, (centre, unit, _, no_sd) = self._density, self._scales
+        log_weights, influence = result = np.empty((2, theta.shape[1]))
+        for chunk, (log_density, mean, sd, rounding) in density.moments(theta):
+            depth = density.log_peak - log_density.value
+            log_weights[chunk] = log_volumes[chunk] + (0 if weighted else log_density.value)
+            weights = np.exp(log_weights[chunk] - density.log_peak)
+            z = np.vstack([density.values(theta[:, chunk]), mean])
+            z = (z - centre[:, None]) / unit[:, None]
+            squares = z**2
+            squares[-len(sd) :] += (sd / unit[-len(sd) :, None]) ** 2
+            counts = (depth < TOO_DEEP) & (weights > 0)
+            z[:, ~counts] = squares[:, ~counts] = 0
+            # A variable with a bound has a mean, if only an infinite one. Its NaN is an overflow.
+            z[np.isnan(z) & self._bounded] = 0
+            self._least_rounding = min(self._least_rounding, rounding.min())
+            far = (depth > REMOTE) | (rounding > NOISY + NOISIER * self._least_rounding)
+            self._sums += z @ weights, squares @ weights
+            self._remote += z[:, far] @ weights[far], squares[:, far] @ weights[far]
+            self._mass += weights.sum()
+            errors = (log_density.error + log_density.rounding).clip(0, 1)
+            self._error += np.where(counts, errors, 0) @ weights
+            squares[no_sd] = np.where(self._scales.no_mean[no_sd, None], 0, np.abs(z[no_sd]))
+            influence[chunk] = np.fmax.reduce(squares, axis=0, initial=0).clip(0, 1e200)
+        return result
+
+    def moments(self) -> RowMoments:
+        (centre, unit, tail, no_sd), no_mean = self._scales, self._scales.no_mean
+        sums, remote, mass = self._sums, self._remote, self._mass
+        sizes = np.abs(sums) + mass
+        diverges = ~(np.abs(remote) <= DIVERGENT_SHARE * sizes) | ~np.isfinite(sizes)
+        new_tail = np.inf * np.where(np.isfinite(sums[0]), remote[0], sums[0])
+        tail, no_mean = np.where(diverges[0] & ~no_mean, new_tail, tail), no_mean | diverges[0]
+        no_sd = no_sd | diverges[1] | no_mean
+        first, second = sums / mass
+        mean = np.where(no_mean, tail, centre + unit * first)
+        sd = np.where(no_sd, np.inf, unit * np.sqrt(np.maximum(second - first**2, 0)))
+        centre = centre + unit * np.where(no_mean, 0, first.clip(-MOST_MOVE, MOST_MOVE))
+        unit = np.where(no_sd, unit, np.minimum(sd, MOST_MOVE * unit))
+        unit = _at_least(self._density, centre, unit)
+        error = self._error / mass + float(representation_error(centre, unit))
+        return RowMoments(mean, sd, error, Scales(np.nan_to_num(centre), unit, tail, no_sd))

@@ -15,7 +15,7 @@ from jaxbayes._core import progress
 from jaxbayes._core.views import Counted
 from jaxbayes._latent import refinement
 from jaxbayes._latent.density import MarginalDensity
-from jaxbayes._latent.moments import Scales, first_scales, sum_moments
+from jaxbayes._latent.moments import MomentSums, Scales, first_scales
 from jaxbayes._latent.outer_nodes import OuterNodes
 from jaxbayes._latent.refinement import OuterSums
 from jaxbayes._latent.tails import reconsidered
@@ -130,6 +130,7 @@ def ordinary_is_affordable(density: MarginalDensity) -> bool:
 def _level(
     density: MarginalDensity, scales: Scales, nodes: OuterNodes, log_evidence: float
 ) -> OuterSums:
-    log_weights = nodes.log_weights + log_evidence
-    moments = sum_moments(density, scales, nodes.points, log_weights, weighted=True).moments
+    sums = MomentSums(density, scales)
+    sums.add(nodes.points, nodes.log_weights + log_evidence, weighted=True)
+    moments = sums.moments()
     return OuterSums(nodes, log_evidence, moments, moments.error)

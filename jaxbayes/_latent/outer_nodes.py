@@ -182,7 +182,7 @@ def _between(
     """Points (d, lines, m) at a fraction of the step along some lines, and their weights."""
     shape, top, ticks = grid.shape, grid.logs.max(), grid.shape.ticks()
     known = ticks.pop(axis)
-    t = known[0] + (np.arange((len(known) - 1) * factor) + phase) * shape.step / factor
+    t = known[0] + (np.arange((len(known) - 1) * factor) + phase) * shape.steps[axis] / factor
     logs = np.moveaxis(grid.logs.reshape(shape.counts), axis, -1).reshape(-1, len(known))
     logs = log_interpolated(np.maximum(logs[lines] - top, -LOWEST), known, t) + top - np.log(factor)
     positions = np.unravel_index(lines, (1, *map(len, ticks)))[1:]

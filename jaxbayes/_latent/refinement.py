@@ -24,7 +24,7 @@ import numpy as np
 from jaxbayes._core.density import LOG_ZERO
 from jaxbayes._core.limits import FEW
 from jaxbayes._latent.density import MarginalDensity
-from jaxbayes._latent.moments import RowMoments, Scales, sum_moments
+from jaxbayes._latent.moments import MomentSums, RowMoments, Scales
 from jaxbayes._latent.outer_nodes import LOWEST, OuterNodes
 from jaxbayes._numerics.interpolation import log_interpolated
 from jaxbayes._numerics.linalg import triangular, whiten
@@ -33,6 +33,7 @@ from jaxbayes._numerics.trapezoid import unstretch
 from jaxbayes._rules.trapezoid.grid import (
     GridShape,
     TrapezoidGrid,
+    aliasing_by_axis,
     better_shape,
     first_shape,
     grid_sums,
@@ -52,6 +53,10 @@ STEP_TIMES_DIGITS, LEAST_DIGITS = 4.0, 3.0
 SHRINK, BOLD_SHRINK, CHEAP = 0.8, 0.7, 1e6
 """The factor on the step at each level. The smaller serves up to two axes, where a point takes
 fewer nanoseconds than CHEAP, as overshooting then costs less than another level."""
+RESOLVED, LEAD, BOLDEST_SHRINK = 4.0, 5.0, 0.6
+"""An axis keeps its step if it aliases by less than RESOLVED aims, and LEAD times less than the
+worst. Its nodes move by half a step, which turns the sign of its error, so that the next distance
+shows that twice over. The other steps then shrink faster, down to this factor."""
 GEOMETRIC = 4.0
 """An error that falls by less than this factor a level is falling only like a power of the step, as
 at a kink. What is left is then up to twice what the last level removed."""
@@ -164,15 +169,25 @@ def levels(
             return
 
         previous = level if truncation < BADLY_CUT else None
-        step *= shrink if previous else 1
-        trim = TRIM * step if covered else -GROWTH
+        steps, shifts = np.array(shapes[0].steps), np.array(shapes[0].shifts)
+        if previous:
+            spared = _are_resolved(grids, aim) & (not kinked)
+            factor = max(shrink ** (d / (d - spared.sum())), BOLDEST_SHRINK)
+            steps, shifts = np.where(spared, [steps, 0.5 - shifts], [factor * steps, 0 * shifts])
+        trim = TRIM * steps if covered else -GROWTH
         for i, size in enumerate(sizes):
             goal = min(TAIL_AIM * aim / np.clip(size, 1e-30, TAIL_AIM), 1.0)
             wider = better_shape(shapes[i], 0.0, [profile[0] for profile in sums[i].profiles], goal)
             if wider is None:
                 return
-            low, high = wider.step * np.array([wider.first, wider.last])
-            shapes[i] = GridShape.covering(step, low + trim, high - trim)
+            low, high = wider.ends()
+            shapes[i] = GridShape.covering(steps, low + trim, high - trim, shifts)
+
+
+def _are_resolved(grids: list[TrapezoidGrid], aim: float) -> np.ndarray:
+    """Whether the mass aliases too little along each axis for a shorter step to be of use."""
+    aliasing = np.vstack([aliasing_by_axis(np.exp(x.logs), x.shape.counts) for x in grids]).sum(0)
+    return aliasing < min(RESOLVED * aim, aliasing.max() / LEAD)
 
 
 def _distance(level: OuterSums, other: OuterSums) -> float:
@@ -191,38 +206,31 @@ def _evaluate(
     cells = np.hstack([unit_nodes(x.shape)[1] + np.linalg.slogdet(x.cov_sqrt)[1] for x in grids])
     owner = np.repeat(np.arange(len(grids)), [x.shape[1] for x in theta])
     logs, wanted, floor = map(np.concatenate, zip(*predictions))
-    points, influence = np.hstack(theta), np.zeros(len(logs))
+    points, influence, sums = np.hstack(theta), np.zeros(len(logs)), MomentSums(density, scales)
 
-    def with_volumes(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def add(chosen: np.ndarray) -> None:
         at = points.compress(chosen, axis=1)
-        return at, cells[chosen] + _log_shares(modes, at, owner[chosen])
+        log_volumes = cells[chosen] + _log_shares(modes, at, owner[chosen])
+        logs[chosen], influence[chosen] = sums.add(at, log_volumes)
 
-    for final in (False, True):
-        summed = sum_moments(density, scales, *with_volumes(wanted))
-        log_evidence = float(logsumexp(summed.log_weights))
-        logs[wanted] = summed.log_weights - log_evidence
-        # A poor prediction can skip a ridge, and would then go on predicting that it is not there.
-        found = wanted & (logs > floor + SURPRISE)
-        if final or wanted.all() or not (front := _beside(grids, found) & ~wanted).any():
-            break
-        seen = wanted.copy()
-        while front.any():
-            at, log_volumes = with_volumes(front)
-            logs[front] = density.log_density(at) + log_volumes - log_evidence
-            seen |= front
-            front = _beside(grids, front & (logs > floor)) & ~seen
-        if not (seen & ~wanted & (logs > floor)).any():
-            break
-        wanted = seen
+    add(wanted)
+    # A poor prediction can skip a ridge, and would then go on predicting that it is not there.
+    floor += logsumexp(logs[wanted])
+    found = wanted & (logs > floor + SURPRISE)
+    while not wanted.all() and found.any() and (front := _beside(grids, found) & ~wanted).any():
+        add(front)
+        wanted, found = wanted | front, front & (logs > floor)
+    log_evidence, moments = float(logsumexp(logs[wanted])), sums.moments()
+    logs[wanted] -= log_evidence
     # A moment that has just been found to diverge must not lead the next grid into its tail.
-    new = summed.moments.scales
-    if (new.no_sd == scales.no_sd).all() and (new.no_mean == scales.no_mean).all():
-        influence[wanted] = summed.influence
+    new = moments.scales
+    if (new.no_sd != scales.no_sd).any() or (new.no_mean != scales.no_mean).any():
+        influence[:] = 0
     ends = np.cumsum([x.shape[1] for x in theta])[:-1]
     filled = tuple(grid._replace(logs=x[None]) for grid, x in zip(grids, np.split(logs, ends)))
     index = np.flatnonzero(wanted & (logs > LOG_ZERO))
     nodes = OuterNodes(points[:, index], logs[index], filled, index)
-    level = OuterSums(nodes, log_evidence, summed.moments, summed.moments.error)
+    level = OuterSums(nodes, log_evidence, moments, moments.error)
     return level, np.split(influence, ends)
 
 
@@ -234,7 +242,7 @@ def _beside(grids: list[TrapezoidGrid], marked: np.ndarray) -> np.ndarray:
         cube = part.reshape(grid.shape.counts)
         grown = cube.copy()
         for axis in range(cube.ndim):
-            old, new = np.moveaxis(cube, axis, 0), np.moveaxis(grown, axis, 0)
+            old, new = cube.swapaxes(axis, 0), grown.swapaxes(axis, 0)
             new[1:] |= old[:-1]
             new[:-1] |= old[1:]
         result.append(grown.ravel())
@@ -270,7 +278,7 @@ def _predict(
     order = np.argsort(log_sizes)[:-1]  # even the grid of a negligible mode keeps one node
     total = np.exp(logs).sum() / min(np.exp(old.logs).sum() + 1e-12, 1)  # that of all the grids
     wanted[order[np.cumsum(np.exp(log_sizes[order])) < SKIPPED_SHARE * aim * total]] = False
-    logs += top + len(shape.counts) * np.log(shape.step / old.shape.step)
+    logs += top + np.log(np.divide(shape.steps, old.shape.steps)).sum()
     floor = logs - log_sizes + log_sizes[wanted].min()
     return _Prediction(logs - BEYOND * beyond.ravel(), wanted, floor)
 

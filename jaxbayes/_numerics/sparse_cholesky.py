@@ -247,7 +247,7 @@ class Cholesky:
     def whiten(self, b: np.ndarray) -> np.ndarray:
         """Rᵀ b for vectors (size, batch, m), where the inverse of the matrix is R Rᵀ."""
         b = b if self.plan.basis is None else _times(self.plan.basis.T, b)
-        b = np.array(np.broadcast_to(b, (*self.pivots.shape, b.shape[2])))
+        b = b + np.zeros((*self.pivots.shape, 1))
         for level in self.plan.levels:
             level.by_end.subtract(b, self.lower[level.edges, :, None] * b[level.starts])
         return self._scaled(b, False)

@@ -80,6 +80,19 @@ def test_the_moments_of_an_ec50_count_the_plateau_of_no_effect(seed):
     assert ec50.std() == pytest.approx(np.sqrt(weights @ (10**x - mean) ** 2), rel=1e-3)
 
 
+def test_only_the_axis_that_aliases_gets_a_short_step():
+    post = jb.fit(model, compound(19))
+    (grid,) = post.fitted_model.solution.rule.outer.level.nodes.grids
+    (x, weights), (of_ec50, *others) = exact(19), grid.shape.steps
+    assert 2 * of_ec50 < min(others)
+    mean, draws = weights @ x, post.sample(20_000, seed=0)
+    sd = np.sqrt(weights @ (x - mean) ** 2)
+    assert post["log_ec50"].mean() == pytest.approx(mean, abs=post.error * sd)
+    for name in ("log_ec50", "hill", "sigma"):
+        shares = (draws[name][:, None] < post[name].ppf(LEVELS)).mean(axis=0)
+        assert shares == pytest.approx(LEVELS, abs=0.012)
+
+
 def test_data_sets_share_derivatives_and_not_answers():
     alone, among = jb.fit(model, compound(WEAK)), plate()[WEAK]
     assert (alone.log_evidence, alone["top"].mean()) == (among.log_evidence, among["top"].mean())

@@ -9,6 +9,7 @@ from jaxbayes._numerics.trapezoid import stretch, stretch_slope, unstretch
 from jaxbayes._rules.trapezoid import settings, slices
 from jaxbayes._rules.trapezoid.grid import (
     GridShape,
+    aliasing_by_axis,
     aliasing_error,
     evaluated,
     first_shape,
@@ -54,6 +55,22 @@ def test_halving_the_step_squares_the_error_of_an_analytic_density():
     assert np.diff(np.log(errors)) / np.diff(1 / steps) == pytest.approx(
         -2 * np.pi * distance, rel=0.02
     )
+
+
+def test_each_axis_has_its_own_step_and_half_a_step_turns_the_sign_of_its_error():
+    density, ends = Formula(lambda x, y: -(x * x + y * y) / 2, ["linear"] * 2), np.full(2, 8.0)
+    grids = [
+        evaluated(density, grid_of(GridShape.covering([0.3, 1.4], -ends, ends, [0, shift])))
+        for shift in (0, 0.5)
+    ]
+    plain, shifted = (np.exp(grid.logs).sum() / (2 * np.pi) - 1 for grid in grids)
+    assert abs(plain) > 1e-6
+    assert shifted == pytest.approx(-plain, rel=1e-2)
+    fine, coarse = aliasing_by_axis(np.exp(grids[0].logs), grids[0].shape.counts)[0]
+    assert fine < 1e-6 * coarse
+    draws = sample_grid(density, grids[1], 40_000, np.random.default_rng(0))
+    assert draws.mean(axis=1) == pytest.approx([0, 0], abs=0.02)
+    assert draws.std(axis=1) == pytest.approx([1, 1], abs=0.05)
 
 
 def test_a_kink_leaves_an_error_of_second_order():

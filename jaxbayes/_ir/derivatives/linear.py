@@ -54,7 +54,7 @@ class Matrices:
 def _quickest(matrix: csr_array) -> Any:
     if (np.diff(matrix.indptr) == 1).all() and (matrix.data == 1).all():
         return matrix.indices
-    return matrix.toarray() if is_dense(matrix) else matrix
+    return matrix.toarray() if is_dense(matrix) or matrix.nnz == math.prod(matrix.shape) else matrix
 
 
 def linear(terms: Iterable[tuple[Node, csr_array]], shape: Shape) -> Node:

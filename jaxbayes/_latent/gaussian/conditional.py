@@ -11,7 +11,7 @@ Rue and Held (2005), "Gaussian Markov random fields".
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from scipy.special import ndtri
 from jaxbayes._core.coupled import Conditionals, CoupledTerms
 from jaxbayes._core.density import Axis
 from jaxbayes._core.factorisation import Factorisation
+from jaxbayes._core.limits import MOST_PARAMETERS
 from jaxbayes._latent.conditional import ConditionalMoments, Location, LogMarginal, Segments, Split
 from jaxbayes._latent.gaussian.newton import Mode, newton, quadratic_mode
 from jaxbayes._numerics.arrays import blocks, ragged
@@ -60,13 +61,21 @@ PIECE = 16
 
 def gaussian_conditional(factorisation: Factorisation) -> "GaussianConditional":
     terms = factorisation.coupled
-    plan = Elimination(len(terms.axes), *terms.pattern, terms.basis)
+    if len(terms.axes) <= MOST_PARAMETERS and terms.basis is None:
+        plan = _small_plan(len(terms.axes), *map(tuple, terms.pattern))
+    else:
+        plan = Elimination(len(terms.axes), *terms.pattern, terms.basis)
     conditional = GaussianConditional(factorisation, plan)
     if conditional.cost > MOST_COST:
         raise TooManyParametersError(
             f"{len(plan.dense) or plan.size:,} of them are too closely coupled to be factorised"
         )
     return conditional
+
+
+@lru_cache
+def _small_plan(size: int, rows: tuple[int, ...], columns: tuple[int, ...]) -> Elimination:
+    return Elimination(size, np.array(rows, int), np.array(columns, int))
 
 
 def standard_nodes(refinement: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -148,11 +157,12 @@ class GaussianConditional:
         self, theta: np.ndarray, reference: Any = -np.inf, shortfall: float = SEARCH_SHORTFALL
     ) -> tuple[Conditionals, Mode]:
         """For one batch."""
-        given, starts = self.terms.given(theta), self.starts(theta)
+        given = self.terms.given(theta)
         if self.terms.is_quadratic:
-            return given, quadratic_mode(given, self.plan, starts[..., 0])
+            start = self._prior_start if self.anchor is None else self.anchor[:, :1]
+            return given, quadratic_mode(given, self.plan, start.repeat(theta.shape[1], axis=1))
         reference = np.broadcast_to(reference, theta.shape[1])
-        return given, newton(given, self.plan, starts, shortfall, reference)
+        return given, newton(given, self.plan, self.starts(theta), shortfall, reference)
 
     def at_modes(
         self, use: Callable[[Mode], Result], theta: np.ndarray, reference: Any = -np.inf

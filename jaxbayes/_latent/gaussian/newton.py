@@ -131,7 +131,7 @@ def quadratic_mode(given: Conditionals, plan: Elimination, start: np.ndarray) ->
     slope, precision = given.derivatives(start)
     factor = plan.factor(precision)
     z = _normal_draw(len(start))
-    draw = factor.colour(np.broadcast_to(z, (*start.shape, 1)))
+    draw = factor.colour(z.repeat(start.shape[1], axis=1))
     point = start + factor.solve(slope)
     # One at a time, as NumPy is slow to broadcast along a last axis of two.
     logs, drawn = (given.log_density(point[..., None] + offset)[:, 0] for offset in (0, draw))

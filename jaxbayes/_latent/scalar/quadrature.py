@@ -38,7 +38,7 @@ from jaxbayes._tails import divergence
 
 UNTUNED_AIM = 1e-2
 """Enough to choose a point at which to tune."""
-UNTUNED_SHAPE = GridShape(0.5, (-11,), (11,))
+UNTUNED_SHAPE = GridShape((0.5,), (-11,), (11,), (0.0,))
 """The first grid before tuning, which integrates a Gaussian to about 1e-10."""
 DEEPEST = 40.0
 """Nats below the reference at which the first pass will do, however rough it is."""
@@ -411,7 +411,7 @@ class ScalarQuadrature:
 
 def _scaled(shape: GridShape, step: float, factor: float, gain: float) -> GridShape:
     """A shape with another step, and with extents that are multiplied and then lengthened."""
-    low, high = factor * shape.step * np.array([shape.first, shape.last])
+    low, high = factor * shape.ends()
     return GridShape.covering(round(step, 3), low - gain, high + gain)
 
 

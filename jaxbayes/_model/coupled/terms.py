@@ -200,7 +200,7 @@ class Given:
     known: dict[Node, np.ndarray]
 
     def take(self, which: np.ndarray) -> "Given":
-        known = {x: value[..., which, :] for x, value in self.known.items()}
+        known = {x: v[..., which, :] if v.shape[-2] > 1 else v for x, v in self.known.items()}
         return Given(self.terms, self.theta[:, which], known)
 
     def _coordinates(self, leaf: Node, points: np.ndarray) -> np.ndarray:
@@ -208,7 +208,7 @@ class Given:
         if span.start < len(points):
             return points[span].reshape(shape)
         offsets = self.terms.offsets[span.start - len(points) : span.stop - len(points)]
-        return np.broadcast_to(offsets.reshape(*leaf.shape, 1, 1), shape)
+        return offsets.reshape(*leaf.shape, 1, 1)
 
     @np.errstate(all="ignore")
     def from_theta(self, stage: Evaluator) -> list[np.ndarray]:
@@ -225,7 +225,10 @@ class Given:
             return self._coordinates(y, x) if y.op == "point" else more[0]
 
         batch = self.theta.shape[1], x.shape[2]
-        return [np.broadcast_to(v, v.shape[:-2] + batch) for v in function.run.run(leaf)]
+        return [
+            v if v.shape[-2:] == batch else np.broadcast_to(v, v.shape[:-2] + batch)
+            for v in function.run.run(leaf)
+        ]
 
     @np.errstate(all="ignore")
     def _total(self, function: _Function, x: np.ndarray) -> np.ndarray:

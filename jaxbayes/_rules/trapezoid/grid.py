@@ -18,7 +18,7 @@ distributions", for product rules on axes that are whitened to suit the posterio
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,27 +34,38 @@ Values = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class GridShape(NamedTuple):
-    """Nodes sit at ``t = step * k``, for k from ``first`` to ``last`` on each axis."""
+    """On each axis, nodes sit at ``t = step * (k + shift)``, for k from ``first`` to ``last``."""
 
-    step: float
+    steps: tuple[float, ...]
     first: tuple[int, ...]
     last: tuple[int, ...]
+    shifts: tuple[float, ...]
+
+    @property
+    def step(self) -> float:
+        return max(self.steps)
 
     @property
     def counts(self) -> tuple[int, ...]:
         return tuple(b - a + 1 for a, b in zip(self.first, self.last))
 
     def ticks(self) -> list[np.ndarray]:
-        return [self.step * np.arange(a, b + 1) for a, b in zip(self.first, self.last)]
+        return [step * (np.arange(a, b + 1) + shift) for step, a, b, shift in zip(*self)]
+
+    def ends(self) -> np.ndarray:
+        """The least and the greatest t (2, d)."""
+        return np.add([self.first, self.last], self.shifts) * self.steps
 
     def half_widths(self) -> np.ndarray:
         """The furthest t on each axis, on either side."""
-        return self.step * np.maximum(np.negative(self.first), self.last)
+        return np.abs(self.ends()).max(axis=0)
 
     @staticmethod
-    def covering(step: float, low: np.ndarray, high: np.ndarray) -> "GridShape":
-        first, last = np.floor(low / step + 1e-9), np.ceil(high / step - 1e-9)
-        return GridShape(step, tuple(map(int, first)), tuple(map(int, last)))
+    def covering(steps: Any, low: np.ndarray, high: np.ndarray, shifts: Any = 0.0) -> "GridShape":
+        steps, shifts = np.full(len(low), steps, float), np.full(len(low), shifts, float)
+        first, last = np.floor(low / steps - shifts + 1e-9), np.ceil(high / steps - shifts - 1e-9)
+        fields = steps, first.astype(int), last.astype(int), shifts
+        return GridShape(*(tuple(field.tolist()) for field in fields))
 
 
 class TrapezoidGrid(NamedTuple):
@@ -112,10 +123,10 @@ def joined(grids: Sequence[TrapezoidGrid]) -> TrapezoidGrid:
     places = np.concatenate(which), np.concatenate(centre), np.concatenate(cov_sqrt)
     if len(set(shapes)) == 1:
         return TrapezoidGrid(*places, shapes[0], np.concatenate(logs))
-    ends = np.array([step * np.array([first, last]) for step, first, last in set(shapes)])
-    step = min(shape.step for shape in shapes)
+    ends = np.array([shape.ends() for shape in set(shapes)])
+    steps = np.min([shape.steps for shape in set(shapes)], axis=0)
     return unevaluated_grid(
-        *places, GridShape.covering(step, ends[:, 0].min(axis=0), ends[:, 1].max(axis=0))
+        *places, GridShape.covering(steps, ends[:, 0].min(axis=0), ends[:, 1].max(axis=0))
     )
 
 
@@ -127,7 +138,7 @@ def unit_nodes(shape: GridShape) -> tuple[np.ndarray, np.ndarray]:
     """The standardised coordinates (d, n) of the nodes, and their log volumes (n,)."""
     ticks = shape.ticks()
     z = np.stack(np.meshgrid(*map(stretch, ticks), indexing="ij", copy=False))
-    widths = [np.log(shape.step * stretch_slope(t)) for t in ticks]
+    widths = [np.log(step * stretch_slope(t)) for step, t in zip(shape.steps, ticks)]
     return z.reshape(len(ticks), -1), np.ravel(sum(np.ix_(*widths)))
 
 
@@ -182,8 +193,18 @@ def _squared_moduli(d: int) -> np.ndarray:
     return (phases * gain**2)[:, 1:]
 
 
+@cache
+def _involves(d: int) -> np.ndarray:
+    """Whether each of those frequencies oscillates along each axis: (3**d - 1, d)."""
+    return np.indices((3,) * d).reshape(d, -1).T[1:] > 0
+
+
 def aliasing_error(terms: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
-    """The largest weighted Fourier coefficient near the Nyquist frequency, for each row.
+    return aliasing_by_axis(terms, counts).max(axis=1, initial=0)
+
+
+def aliasing_by_axis(terms: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
+    """The largest weighted Fourier coefficient near each axis's Nyquist frequency: (rows, d).
 
     A row holds the terms of one sum, on a grid with these counts. Every combination of axes is
     examined, so a slanted kink shows too.
@@ -194,7 +215,7 @@ def aliasing_error(terms: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
         terms = np.moveaxis(terms @ _harmonics(count), -1, 1)
     squares = terms.reshape(rows, -1) ** 2 @ _squared_moduli(len(counts))
     # The frequencies π/h and -π/h coincide on the nodes, so each has half of the sum.
-    return np.sqrt(squares.max(axis=1, initial=0)) / 2
+    return np.sqrt((squares[:, :, None] * _involves(len(counts))).max(axis=1, initial=0)) / 2
 
 
 def _geometric_tail(last: np.ndarray, before: np.ndarray) -> np.ndarray:
@@ -248,11 +269,12 @@ def first_shape(d: int, aim: float) -> GridShape:
     return GridShape.covering(step, -extent, extent)
 
 
-def _extent(profile: np.ndarray, distances: np.ndarray, step: float, allowed: float) -> float:
+def _extent(profile: np.ndarray, distances: np.ndarray, allowed: float) -> float:
     """How far a tail must go to leave only ``allowed``. Its terms come outermost first."""
     if profile[0] <= allowed:
         return max(distances[np.argmax(np.cumsum(profile) > allowed) - 1], settings.LEAST_EXTENT)
-    rate = max(np.log(profile[1] / profile[0] + 1e-300), settings.LEAST_DECAY_PER_STEP) / step
+    decay = max(np.log(profile[1] / profile[0] + 1e-300), settings.LEAST_DECAY_PER_STEP)
+    rate = decay / (distances[0] - distances[1])
     return distances[0] + min(np.log(profile[0] / allowed) / rate, settings.MOST_GROWTH)
 
 
@@ -260,9 +282,9 @@ def better_shape(
     shape: GridShape, aliasing: float, profiles: list[np.ndarray], aim: float
 ) -> GridShape | None:
     """The shape that should meet the aim, or None where no grid of a fair size will."""
-    step, allowed, ticks = shape.step, settings.TAIL_SOUGHT * aim, shape.ticks()
-    below = np.array([_extent(p, -t, step, allowed) for p, t in zip(profiles, ticks)])
-    above = np.array([_extent(p[::-1], t[::-1], step, allowed) for p, t in zip(profiles, ticks)])
+    steps, allowed, ticks = np.array(shape.steps), settings.TAIL_SOUGHT * aim, shape.ticks()
+    below = np.array([_extent(p, -t, allowed) for p, t in zip(profiles, ticks)])
+    above = np.array([_extent(p[::-1], t[::-1], allowed) for p, t in zip(profiles, ticks)])
     if max(below.max(), above.max()) > settings.FURTHEST:
         return None
     # A truncated tail is a jump, which shows as aliasing whatever the step.
@@ -270,8 +292,8 @@ def better_shape(
     if aliasing > max(settings.ALIASING_ALLOWED * aim, 2 * settings.SECOND_FREQUENCY_GAIN * jump):
         # The logarithm of the error is inversely proportional to the step.
         factor = np.log(min(aliasing, 0.5)) / np.log(settings.ALIASING_SOUGHT * aim)
-        step *= float(np.clip(factor, *settings.STEP_FACTORS))
-    better = GridShape.covering(round(step, 3), -below, above)  # rounded, so that shapes recur
+        steps *= np.clip(factor, *settings.STEP_FACTORS)
+    better = GridShape.covering(steps.round(3), -below, above, shape.shifts)  # so that shapes recur
     return better if np.prod(better.counts) <= settings.MOST_NODES[len(profiles)] else None
 
 

@@ -24,10 +24,14 @@ def sample_grid(
     node = rng.permutation(
         np.repeat(np.arange(weights.size), rng.multinomial(n, weights / weights.sum()))
     )
-    t = np.array(np.unravel_index(node, shape.counts)) + (np.array(shape.first)[:, None] - 2.0)
+    t = (
+        np.array(np.unravel_index(node, shape.counts))
+        + np.add(shape.first, shape.shifts)[:, None]
+        - 2
+    )
     for _ in range(4):
         t += rng.random(t.shape)
-    points = affine(grid.centre, grid.cov_sqrt, stretch(shape.step * t))[:, 0]
+    points = affine(grid.centre, grid.cov_sqrt, stretch(np.array(shape.steps)[:, None] * t))[:, 0]
     if n and grid.logs.min() < LOG_ZERO:
         outside = np.flatnonzero(density.log_density(points) < LOG_ZERO)
         points[:, outside] = sample_grid(density, grid, len(outside), rng)

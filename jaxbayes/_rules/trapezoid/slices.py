@@ -134,7 +134,7 @@ def _lines(grid: TrapezoidGrid) -> np.ndarray:
 
 def _first_coordinate(shape: GridShape, steps: np.ndarray) -> np.ndarray:
     """The standardised coordinate at so many steps along the first axis."""
-    return stretch(shape.step * (shape.first[0] + steps))
+    return stretch(shape.steps[0] * (shape.first[0] + steps))
 
 
 class _FirstMarginals(NamedTuple):
@@ -212,8 +212,7 @@ def grid_crossings(
                 levels = LevelCrossings(densities, along, many=False)
                 yield Crossings(levels, partial(_constant, max(error[0], own)))
                 return
-            step, first, last = grid.shape
-            shape = GridShape.covering(FINER * step, step * np.array(first), step * np.array(last))
+            shape = GridShape.covering(FINER * np.array(grid.shape.steps), *grid.shape.ends())
             if np.prod(shape.counts) > MOST_REFINED:
                 return
             grid = evaluated(density, grid._replace(shape=shape))

@@ -39,10 +39,11 @@ class Surrogate(View):
         """Its distance from the density, as a share of the mass."""
 
     def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
-        _, (centre,), (cov_sqrt,), (step, first, _), _ = self._grid
+        _, (centre,), (cov_sqrt,), shape, _ = self._grid
+        steps = np.array(shape.steps)[:, None]
         z = np.linalg.solve(cov_sqrt, points.reshape(len(points), -1) - centre[:, None])
         t = unstretch(z)
-        index = t / step - np.array(first)[:, None]
+        index = (t - shape.ends()[0, :, None]) / steps
         roots = ndimage.map_coordinates(self._spline, index, order=ORDER, prefilter=False)
-        volume = np.log(step * stretch_slope(t)).sum(axis=0) + np.linalg.slogdet(cov_sqrt)[1]
+        volume = np.log(steps * stretch_slope(t)).sum(axis=0) + np.linalg.slogdet(cov_sqrt)[1]
         return (ROOT * np.log(np.abs(roots)) + self._top - volume).reshape(points.shape[1:])
