@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbayes._core.density import Density
 from jaxbayes._numerics.interpolation import log_interpolated
 from jaxbayes._numerics.samples import WeightedSample, joined
 from jaxbayes._numerics.trapezoid import affine, stretch
 from jaxbayes._rules.trapezoid.grid import TrapezoidGrid
+from jaxbayes._rules.trapezoid.sampling import sample_grid
+from jaxbayes._rules.trapezoid.settings import LOWEST
 
-LOWEST = 300.0
-"""Nats below the highest node at which logs are levelled before they are interpolated."""
 FACTORS = 2 ** np.arange(10)
 """By which the nodes of one line may be multiplied."""
 MOST_SMOOTHED = 2e6
@@ -93,6 +94,16 @@ class OuterNodes:
             positions = np.unravel_index(self.index[nodes] - start, grid.shape.counts)
             result.append(_Placed(grid, nodes, np.array(positions)))
         return result
+
+    def draw(self, density: Density, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Independent points (d, n) between the nodes of the grids."""
+        masses = np.array([self.weights[placed.nodes].sum() for placed in self._placed])
+        draws = []
+        for (grid, _, at), count in zip(self._placed, rng.multinomial(n, masses / masses.sum())):
+            evaluated = np.zeros(grid.shape.counts, bool)
+            evaluated[*at] = True
+            draws += [sample_grid(density, grid, count, rng, evaluated)] if count else []
+        return rng.permutation(np.hstack([self.points[:, :0], *draws]), axis=1)
 
     @cached_property
     def _next(self) -> np.ndarray:

@@ -25,8 +25,7 @@ from jaxbayes._core.density import LOG_ZERO
 from jaxbayes._core.limits import FEW
 from jaxbayes._latent.density import MarginalDensity
 from jaxbayes._latent.moments import MomentSums, RowMoments, Scales
-from jaxbayes._latent.outer_nodes import LOWEST, OuterNodes
-from jaxbayes._numerics.interpolation import log_interpolated
+from jaxbayes._latent.outer_nodes import OuterNodes
 from jaxbayes._numerics.linalg import triangular, whiten
 from jaxbayes._numerics.samples import logsumexp
 from jaxbayes._numerics.trapezoid import unstretch
@@ -37,11 +36,12 @@ from jaxbayes._rules.trapezoid.grid import (
     better_shape,
     first_shape,
     grid_sums,
+    interpolated,
     shares_grid,
     unevaluated_grid,
     unit_nodes,
 )
-from jaxbayes._rules.trapezoid.settings import ONE_MODE
+from jaxbayes._rules.trapezoid.settings import LOWEST, ONE_MODE
 from jaxbayes._search.modes import Modes, SearchResult
 
 MOST_MODES = 6
@@ -270,17 +270,14 @@ def _predict(
     (old, influence), beyond = last, np.zeros(shape.counts, bool)
     top = old.logs.max()
     both = np.maximum(old.logs[0] - top, -LOWEST) + np.log1p([0 * influence, influence])
-    both = both.reshape(2, *old.shape.counts)
+    logs, log_sizes = interpolated(both, old.shape, shape)
     for axis, (known, ticks) in enumerate(zip(old.shape.ticks(), shape.ticks())):
-        both = log_interpolated(np.moveaxis(both, 1, -1), known, ticks)
         np.moveaxis(beyond, axis, 0)[(ticks < known[0]) | (ticks > known[-1])] = True
-    logs, log_sizes = both.reshape(2, -1)
     order = np.argsort(log_sizes)[:-1]  # even the grid of a negligible mode keeps one node
     total = np.exp(logs).sum() / min(np.exp(old.logs).sum() + 1e-12, 1)  # that of all the grids
     wanted[order[np.cumsum(np.exp(log_sizes[order])) < SKIPPED_SHARE * aim * total]] = False
-    logs += top + np.log(np.divide(shape.steps, old.shape.steps)).sum()
-    floor = logs - log_sizes + log_sizes[wanted].min()
-    return _Prediction(logs - BEYOND * beyond.ravel(), wanted, floor)
+    floor = top + logs - log_sizes + log_sizes[wanted].min()
+    return _Prediction(top + logs - BEYOND * beyond.ravel(), wanted, floor)
 
 
 def _covers(grids: list[TrapezoidGrid], search: SearchResult) -> bool:

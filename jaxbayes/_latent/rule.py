@@ -52,7 +52,6 @@ from jaxbayes._numerics.blas import single_blas_thread
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.samples import WeightedSample, resample, thin
 from jaxbayes._rules.product import RARE
-from jaxbayes._rules.trapezoid.sampling import sample_grid
 from jaxbayes._solution.quantity import NONE, Quantity
 from jaxbayes._solution.rule import Integral, Leverages, Replicates, Rule
 from jaxbayes._solution.solution import Solution
@@ -208,16 +207,13 @@ class LatentRule(Rule):
         return self._joint.sample(nodes.points[:, chosen], np.sort(point), rng)
 
     def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        joint, grids = self._joint, self._joint.nodes.grids
+        joint = self._joint
         if not joint.marginal.axes:
             return joint.sample(joint.nodes.points, np.zeros(n, int), rng)
         if self.outer.ordinary:
             theta = self.outer.ordinary.draw(n, rng)
         else:
-            masses = np.array([np.exp(grid.logs).sum() for grid in grids])
-            counts = rng.multinomial(n, masses / masses.sum())
-            draws = [sample_grid(joint.marginal, grid, k, rng) for grid, k in zip(grids, counts)]
-            theta = rng.permutation(np.hstack(draws), axis=1)
+            theta = joint.nodes.draw(joint.marginal, n, rng)
         return joint.sample(theta, np.arange(n), rng)
 
     def redrawn(self, points: np.ndarray) -> np.ndarray:

@@ -93,6 +93,17 @@ def test_only_the_axis_that_aliases_gets_a_short_step():
         assert shares == pytest.approx(LEVELS, abs=0.012)
 
 
+@pytest.mark.parametrize("seed", [0, 18, WEAK])
+def test_draws_from_coarse_grids_have_the_tails_of_the_marginals(seed):
+    post, levels = jb.fit(model, compound(seed)), np.array([0.001, 0.025, 0.975, 0.999])
+    assert post.fitted_model.solution.rule.outer.level.nodes.grids[0].shape.step > 0.6
+    draws = post.sample(count := 400_000, seed=0)
+    for name in ("log_ec50", "hill", "sigma"):
+        shares = (draws[name][:, None] < post[name].ppf(levels)).mean(axis=0)
+        assert (np.abs(shares - levels) < 4 * np.sqrt(levels * (1 - levels) / count)).all()
+        assert draws[name].std() == pytest.approx(post[name].std(), rel=0.01)
+
+
 def test_data_sets_share_derivatives_and_not_answers():
     alone, among = jb.fit(model, compound(WEAK)), plate()[WEAK]
     assert (alone.log_evidence, alone["top"].mean()) == (among.log_evidence, among["top"].mean())

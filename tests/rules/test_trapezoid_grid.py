@@ -70,7 +70,7 @@ def test_each_axis_has_its_own_step_and_half_a_step_turns_the_sign_of_its_error(
     assert fine < 1e-6 * coarse
     draws = sample_grid(density, grids[1], 40_000, np.random.default_rng(0))
     assert draws.mean(axis=1) == pytest.approx([0, 0], abs=0.02)
-    assert draws.std(axis=1) == pytest.approx([1, 1], abs=0.05)
+    assert draws.std(axis=1) == pytest.approx([1, 1], abs=0.02)
 
 
 def test_a_kink_leaves_an_error_of_second_order():

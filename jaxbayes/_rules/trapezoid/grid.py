@@ -24,6 +24,7 @@ import numpy as np
 
 from jaxbayes._core import progress
 from jaxbayes._core.density import LOG_ZERO, Density
+from jaxbayes._numerics.interpolation import log_interpolated
 from jaxbayes._numerics.trapezoid import affine, stretch, stretch_slope
 from jaxbayes._rules.moments import standard_moments
 from jaxbayes._rules.trapezoid import settings
@@ -167,6 +168,14 @@ def _log_terms(
     wanted[even] = False
     logs[wanted] = density.log_density(cube[:, wanted][:, None], grid.which)[0]
     return logs.reshape(1, -1) + volume
+
+
+def interpolated(logs: np.ndarray, old: GridShape, new: GridShape) -> np.ndarray:
+    """Finite logs (b, nodes) of density times volume, carried from one shape to another."""
+    cube = logs.reshape(-1, *old.counts)
+    for known, ticks in zip(old.ticks(), new.ticks()):
+        cube = log_interpolated(np.moveaxis(cube, 1, -1), known, ticks)
+    return cube.reshape(len(logs), -1) + np.log(np.divide(new.steps, old.steps)).sum()
 
 
 # Sums and their errors.

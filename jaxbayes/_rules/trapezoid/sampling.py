@@ -8,19 +8,35 @@ import numpy as np
 
 from jaxbayes._core.density import LOG_ZERO, Density
 from jaxbayes._numerics.trapezoid import affine, stretch
-from jaxbayes._rules.trapezoid.grid import TrapezoidGrid
+from jaxbayes._rules.trapezoid.grid import GridShape, TrapezoidGrid, interpolated
+from jaxbayes._rules.trapezoid.settings import LONGEST_FOR_SPLINE, LOWEST, SPLINE_STEP
 
 
 def sample_grid(
-    density: Density, grid: TrapezoidGrid, n: int, rng: np.random.Generator
+    density: Density,
+    grid: TrapezoidGrid,
+    n: int,
+    rng: np.random.Generator,
+    evaluated: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Points (d, n) from a batch of one grid. Those outside the support are drawn again."""
-    shape = grid.shape
-    weights = np.exp(grid.logs - grid.logs.max()).reshape(shape.counts)
+    """Points (d, n) from a batch of one grid. Those outside the support are drawn again.
+
+    If only some nodes were ``evaluated``, the guesses at the others get no draws.
+    """
+    shape, logs = grid.shape, grid.logs - grid.logs.max()
+    if shape.step > LONGEST_FOR_SPLINE:
+        shape = GridShape.covering(np.minimum(shape.steps, SPLINE_STEP), *shape.ends())
+        logs = interpolated(np.maximum(logs, -LOWEST), grid.shape, shape)
+    weights = at_nodes = np.exp(logs).reshape(shape.counts)
     for count in shape.counts:
         splines_at_nodes = (4 * np.eye(count) + np.eye(count, k=1) + np.eye(count, k=-1)) / 6
         weights = np.tensordot(weights, np.linalg.inv(splines_at_nodes), axes=(0, 0))
-    weights = np.maximum(weights.ravel(), 0)
+    if evaluated is not None:
+        pairs = zip(grid.shape.ticks(), shape.ticks())
+        nearest = [np.abs(old[:, None] - new).argmin(axis=0) for old, new in pairs]
+        at_nodes = at_nodes * evaluated[np.ix_(*nearest)]
+    # A lone peak has sqrt(3) times its weight on each axis. Any more is ringing from afar.
+    weights = weights.clip(0, 2**weights.ndim * at_nodes).ravel()
     node = rng.permutation(
         np.repeat(np.arange(weights.size), rng.multinomial(n, weights / weights.sum()))
     )
@@ -34,5 +50,5 @@ def sample_grid(
     points = affine(grid.centre, grid.cov_sqrt, stretch(np.array(shape.steps)[:, None] * t))[:, 0]
     if n and grid.logs.min() < LOG_ZERO:
         outside = np.flatnonzero(density.log_density(points) < LOG_ZERO)
-        points[:, outside] = sample_grid(density, grid, len(outside), rng)
+        points[:, outside] = sample_grid(density, grid, len(outside), rng, evaluated)
     return points

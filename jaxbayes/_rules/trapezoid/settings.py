@@ -37,6 +37,14 @@ CONSTANT = 1e-9
 NEGLIGIBLE_WEIGHT = 1e-40
 """A function may overflow at a lighter node, which is too far out to add to any sum."""
 
+# Between the nodes.
+
+LOWEST = 300.0
+"""Nats below the highest node at which logs are levelled before they are interpolated."""
+LONGEST_FOR_SPLINE, SPLINE_STEP = 0.55, 0.4
+"""Over longer steps than the first, a spline through a Gaussian's weights rings, and would put
+draws in the far tails. The logs are then interpolated onto the second."""
+
 # The first grid and the next.
 
 EXTENT, EXTENT_PER_DIGIT = 3.0, 0.35
