@@ -3,6 +3,7 @@
 One is kept intact, compared by its content, and mapped over the batch axes by JAX itself.
 """
 
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -102,16 +103,9 @@ class Opaque:
         points = batch_shape(values)[1]
         piece, most = _SOLVER_PIECES if self.has_limit else _PIECES
         if piece < points <= most and all(map(is_native, self.results)):
-            each = (
-                self.eager(*(v if v.shape[-1] == 1 else _cut(v, i, piece) for v in values))
-                for i in range(0, points, piece)
-            )
+            each = (self.eager(*_cut(values, i, piece)) for i in range(0, points, piece))
             return [np.concatenate(parts, axis=-1)[..., :points] for parts in zip(*each)]
-        extra = 0 if points == 1 else 8 ** max(2, -(-(points - 1).bit_length() // 3)) - points
-        padded = [
-            v if v.shape[-1] == 1 else np.pad(v, [(0, 0)] * (v.ndim - 1) + [(0, extra)], "edge")
-            for v in values
-        ]
+        padded = _cut(values, 0, 8 ** max(2, -(-(points - 1).bit_length() // 3)))
         specs = tuple((v.shape, v.dtype) for v in padded)
         with COMPILING:
             executable = _compiled(self, specs, default_device())
@@ -123,9 +117,10 @@ class Opaque:
         ]
 
 
-def _cut(value: np.ndarray, start: int, size: int) -> np.ndarray:
-    """So many points, with the last repeated if need be."""
-    return value.take(np.arange(start, start + size), axis=-1, mode="clip")
+def _cut(values: Sequence[Any], start: int, size: int) -> list[Any]:
+    """So many points of each value that has several, with the last repeated if need be."""
+    index = np.arange(start, start + size)
+    return [v if v.shape[-1] == 1 else v.take(index, axis=-1, mode="clip") for v in values]
 
 
 def _cast(value: Any, dtype: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxbayes._core.density import LOG_ZERO, Density
 from jaxbayes._numerics.trapezoid import affine, stretch
 from jaxbayes._rules.trapezoid.grid import GridShape, TrapezoidGrid, interpolated
-from jaxbayes._rules.trapezoid.settings import LONGEST_FOR_SPLINE, LOWEST, SPLINE_STEP
+from jaxbayes._rules.trapezoid.settings import LOWEST, SPLINE_SLACK, SPLINE_STEPS
 
 
 def sample_grid(
@@ -24,8 +24,8 @@ def sample_grid(
     If only some nodes were ``evaluated``, the guesses at the others get no draws.
     """
     shape, logs = grid.shape, grid.logs - grid.logs.max()
-    if shape.step > LONGEST_FOR_SPLINE:
-        shape = GridShape.covering(np.minimum(shape.steps, SPLINE_STEP), *shape.ends())
+    if shape.step > SPLINE_SLACK * (step := SPLINE_STEPS[len(shape.steps)]):
+        shape = GridShape.covering(np.minimum(shape.steps, step), *shape.ends())
         logs = interpolated(np.maximum(logs, -LOWEST), grid.shape, shape)
     weights = at_nodes = np.exp(logs).reshape(shape.counts)
     for count in shape.counts:

@@ -41,9 +41,9 @@ NEGLIGIBLE_WEIGHT = 1e-40
 
 LOWEST = 300.0
 """Nats below the highest node at which logs are levelled before they are interpolated."""
-LONGEST_FOR_SPLINE, SPLINE_STEP = 0.55, 0.4
-"""Over longer steps than the first, a spline through a Gaussian's weights rings, and would put
-draws in the far tails. The logs are then interpolated onto the second."""
+SPLINE_STEPS, SPLINE_SLACK = {1: 0.3, 2: 0.3, 3: 0.3, 4: 0.4}, 1.35
+"""By the number of axes. Over steps that are so many times longer, a spline through the weights
+rings, and would put draws in the far tails. The logs are then interpolated onto these."""
 
 # The first grid and the next.
 
