@@ -1,13 +1,20 @@
 """Distribution functions and quantiles, from mixtures over the nodes of the hyperparameters.
 
 Each is built twice, on the nodes of the fit and on coarser ones, and the difference is its error.
+A function with a kink or a jump is also built on shifted grids and, if those differ, on scattered
+points.
 """
+
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
 from jaxbayes._core.density import LIMITS
 from jaxbayes._latent.joint import NO_VARIABLES, JointPosterior
+from jaxbayes._latent.means import SCRAMBLES, STANDARD_ERRORS
 from jaxbayes._latent.mixtures import LatentMixture, marginals
+from jaxbayes._latent.outer import ENOUGH
 from jaxbayes._latent.outer_nodes import MEAN_DEVIATIONS, OuterNodes
 from jaxbayes._numerics.arrays import VALUES_AT_ONCE, blocks
 from jaxbayes._numerics.estimate import Estimate
@@ -24,6 +31,8 @@ OUTER_AT_A_JUMP, FEW_NODES = 4, 5000
 """The refinement of the outer grid for such a function, if it has fewer nodes than FEW_NODES."""
 LEFT_OUT_OF_TABLE = 1e-2
 """Of the aim: what the outer nodes that are left out of a table or a summary may hold."""
+LEAST_SCATTERED = 1e-3
+"""A rarer event would get too few scattered points."""
 LEAST_ERROR = 1e-9
 """Even on one node, cubics are no better than this."""
 SUMMARY_SLACK = 3.0
@@ -46,12 +55,20 @@ def continuous_cdf(
     result, error, refinement = cells(mixture)
     if ends is not None:
         ends = np.where(np.abs(ends) > HUGE, np.sign(ends) * np.inf, ends)
-    return PiecewiseCubic(
-        result,
-        lambda: mixture.cells(mixture.joint.coarse, 1, refinement)[0],
-        max(error, fit_error, LEAST_ERROR),
-        ends,
-    )
+    joint, least = mixture.joint, max(fit_error, LEAST_ERROR)
+
+    def beside(built: CubicCells, known: float, other: OuterNodes) -> PiecewiseCubic:
+        check = partial(mixture.cells, other, 1, refinement)
+        return PiecewiseCubic(built, lambda: check()[0], max(known, least), ends)
+
+    if not mixture.kinked:
+        return beside(result, error, joint.coarse)
+    builds = (beside(result, error, other) for other in (joint.coarse, *joint.shifted))
+    cdf = max(builds, key=attrgetter("disagreement"))
+    if cdf.disagreement <= joint.aim:
+        return cdf
+    first, second = (joint.scattered(mixture.variables, seed) for seed in (0, 1))
+    return min(cdf, beside(*mixture.cells(first, 0, refinement), second), key=attrgetter("error"))
 
 
 def discrete_cdf(mixture: LatentMixture, fit_error: float) -> Discrete:
@@ -67,11 +84,17 @@ def discrete_cdf(mixture: LatentMixture, fit_error: float) -> Discrete:
         values, weights = zip(*((part.values.ravel(), part.weights.ravel()) for part in parts))
         return Discrete(np.concatenate(values), np.concatenate(weights), 0.0)
 
-    result, check = table(joint.nodes, AT_A_JUMP, 0), table(joint.coarse, COARSE_AT_A_JUMP, 1)
-    error = max(
-        fit_error, float(np.abs(result.cdf(result.values) - check.cdf(result.values)).max())
-    )
-    return Discrete(result.values, result.weights, error, complete=not on_integers)
+    def beside(outer: OuterNodes, *others: OuterNodes) -> Discrete:
+        result = table(outer, AT_A_JUMP, 0)
+        checks = [table(other, COARSE_AT_A_JUMP, 1).cdf(result.values) for other in others]
+        error = max(fit_error, float(np.abs(result.cdf(result.values) - checks).max()))
+        return Discrete(result.values, result.weights, error, complete=not on_integers)
+
+    result = beside(joint.nodes, joint.coarse, *(joint.shifted if mixture.kinked else ()))
+    if not mixture.kinked or result.error <= ENOUGH:
+        return result
+    sets = (joint.scattered(mixture.variables, seed) for seed in range(3))
+    return min(result, beside(*sets), key=attrgetter("error"))
 
 
 def negative_mass(mixture: LatentMixture, fit_error: float) -> Estimate:
@@ -84,7 +107,20 @@ def negative_mass(mixture: LatentMixture, fit_error: float) -> Estimate:
         error = max(abs(mass - other), known, fit_error * mass)
         if mixture.sampled or known > joint.aim or max(error, result.turning_mass) < joint.aim:
             break
-    return Estimate(mass, error)
+    if not mixture.kinked:
+        return Estimate(mass, error)
+
+    def mass_on(outer: OuterNodes, seed: int) -> float:
+        return mixture.cells(outer, seed, refinement)[0].cdf(level)[0]
+
+    inner = abs(mixture.cells(joint.nodes, 0, 2 * refinement)[0].cdf(level)[0] - mass)
+    error = max(error, np.ptp([mass, *(mass_on(outer, 1) for outer in joint.shifted)]))
+    if error < joint.aim or mass < LEAST_SCATTERED:
+        return Estimate(mass, error)
+    masses = [mass_on(joint.scattered(mixture.variables, i), i) for i in range(SCRAMBLES)]
+    noise = STANDARD_ERRORS * np.std(masses, ddof=1) / np.sqrt(SCRAMBLES) + fit_error * mass
+    noise += inner * bool(len(mixture.variables))
+    return Estimate(np.mean(masses), noise) if noise < error else Estimate(mass, error)
 
 
 def hyperparameter(joint: JointPosterior, row: int) -> tuple[LatentMixture, np.ndarray | None]:

@@ -27,6 +27,11 @@ TRUE_PROBES = 8
 PROBE_TEMPERING = 1 / 4
 """The probes' hyperparameters are chosen by this power of their weights, to reach the tails."""
 ELEMENTS_AT_ONCE = 1 << 21
+LEFT_OUT_OF_SHIFTED = 1e-2
+"""Of the aim."""
+SCATTERED_POWER, LATENT_POWERS, SCATTERED_WORK = 16, (10, 13), 2e8
+"""The powers of two of a set of scattered hyperparameters: alone, and where each takes an integral.
+Then the nanoseconds for those."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,19 @@ class JointPosterior:
     @property
     def conditional(self) -> Conditional:
         return self.marginal.conditional
+
+    @cached_property
+    def shifted(self) -> list[OuterNodes]:
+        return self.nodes.shifted(LEFT_OUT_OF_SHIFTED * self.aim)
+
+    def scattered(self, variables: np.ndarray, seed: int) -> OuterNodes:
+        """As many points between the nodes as a function of these latent variables can afford."""
+        power = SCATTERED_POWER
+        if len(variables):
+            share = len(variables) / len(self.variables) if self.conditional.independent else 1
+            work = share * self.marginal.cost
+            power = int(np.clip(np.log2(SCATTERED_WORK / work), *LATENT_POWERS))
+        return self.nodes.scattered(power, seed)
 
     @cached_property
     def variables(self) -> np.ndarray:

@@ -75,6 +75,36 @@ class LatentMeans:
             result[:, rows] = self._jointly(rows_of(function, rows))
         return MeanSums(*result)
 
+    def across_kinks(self, function: Function, sole: np.ndarray, plain: MeanSums) -> MeanSums:
+        """The ``plain`` sums if shifted grids bear them out, or else those on scattered points."""
+        joint, variables = self.joint, self.joint.used(function)
+        others = [self._on(outer, function, sole, 0).mean for outer in joint.shifted]
+        error = np.maximum(plain.error, np.ptp([plain.mean, *others], axis=0))
+        if (error <= self.enough * plain.size).all():
+            return plain._replace(error=error)
+        sums = self._replicated(
+            self._on(joint.scattered(variables, i), function, sole, i) for i in range(SCRAMBLES)
+        )
+        # A step along a latent variable's own nodes is an error that all the scrambles share.
+        finer = self._on(joint.nodes, function, sole, 0, 3).mean
+        inner = np.abs(finer - self._on(joint.nodes, function, sole, 0).mean)
+        sums = sums._replace(error=sums.error + inner)
+        return MeanSums(*np.where(sums.error < error, sums, plain._replace(error=error)))
+
+    def _on(
+        self,
+        outer: OuterNodes,
+        function: Function,
+        sole: np.ndarray,
+        seed: int,
+        refinement: int = 2,
+    ) -> MeanSums:
+        if (sole != SEVERAL).all():
+            return self._sums(self._separately(function, sole, outer, refinement))
+        joint = self.joint
+        mixture = LatentMixture(joint, function, joint.used(function), joint.aim)
+        return self._sums((x.values, x.weights) for x in mixture.nodes(outer, refinement, seed))
+
     def _jointly(self, function: Function) -> MeanSums:
         """Coupled variables first get one line, or else the points that all questions share."""
         joint, variables = self.joint, self.joint.used(function)

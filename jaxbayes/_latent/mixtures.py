@@ -9,6 +9,7 @@ sampler carries to the variables (randomised quasi-Monte Carlo).
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from jaxbayes._core.density import Function
 from jaxbayes._latent.conditional import NodeTable, Segments
 from jaxbayes._latent.joint import ELEMENTS_AT_ONCE, JointPosterior
+from jaxbayes._latent.kinks import has_kink
 from jaxbayes._latent.outer_nodes import OuterNodes
 from jaxbayes._numerics.arrays import ragged
 from jaxbayes._numerics.qmc import wide_sobol
@@ -41,6 +43,8 @@ independent draws, since the one other scramble that checks it may agree by luck
 CUBIC_ERROR, MOST_REFINEMENT = 2e-5, 8
 """The error of the cubics between a marginal's own nodes, which falls with the fourth power of
 their width, and the most that they are refined for it."""
+SCATTERED_AIM = 1e-4
+"""From this aim on, scattered points serve a function with a kink sooner than smoothed grids do."""
 OUTER_REFINEMENT = 3
 """Cells to a step of the outer grid, which is coarser than the grid of a marginal."""
 
@@ -111,6 +115,11 @@ class LatentMixture:
     def sampled(self) -> bool:
         """Whether its nodes are Sobol points."""
         return len(self.variables) > (2 if self.joint.conditional.independent else 1)
+
+    @cached_property
+    def kinked(self) -> bool:
+        """Whether a scalar has a kink or a jump among the hyperparameters."""
+        return bool(has_kink(self.joint, self.function, self.variables))
 
     def at(self, theta: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
         return self.joint.evaluate(self.function, theta, self.variables, coordinates)
@@ -186,7 +195,8 @@ class LatentMixture:
         refinement, error, leading = max(refinement, needed), 0.0, 0
         if len(self.variables):
             mean, sd, leading = self.sketch(outer)
-            outer, error = outer.smoothed(mean, sd, self.aim)
+            if not self.kinked or self.joint.aim < SCATTERED_AIM:
+                outer, error = outer.smoothed(mean, sd, self.aim)
         if len(self.variables) or not outer.grids:
             lines = self.nodes(outer, refinement, seed, leading)
         else:

@@ -20,8 +20,9 @@ from jaxbayes._core.density import Density
 from jaxbayes._numerics.interpolation import log_interpolated
 from jaxbayes._numerics.samples import WeightedSample, joined
 from jaxbayes._numerics.trapezoid import affine, stretch
-from jaxbayes._rules.trapezoid.grid import TrapezoidGrid
-from jaxbayes._rules.trapezoid.sampling import sample_grid
+from jaxbayes._rules.trapezoid.grid import TrapezoidGrid, resampled
+from jaxbayes._rules.trapezoid.sampling import sample_grid, with_short_steps
+from jaxbayes._rules.trapezoid.scattered import scattered
 from jaxbayes._rules.trapezoid.settings import LOWEST
 
 FACTORS = 2 ** np.arange(10)
@@ -30,6 +31,10 @@ MOST_SMOOTHED = 2e6
 """The nodes in all, beyond which scattered points are the cheaper way to that accuracy."""
 PHASES = (0.5 + np.arange(7) * (5**0.5 - 1) / 2) % 1
 """Neighbouring lines are shifted against each other, so that their ripples do not add up."""
+SHIFTS = np.array([[0.33, 0.67, 0.29, 0.71], [0.67, 0.33, 0.62, 0.38]])
+"""Of two whole grids, in steps along each axis."""
+LEAST_SHARE = 1 / 64
+"""Of the scattered points, for the grid of a light mode."""
 IN_PHASE = 10.0
 """Lines that are left as they are have no such shift, so about this many of them do add up."""
 FURTHEST_MOVE = 3.0
@@ -104,6 +109,27 @@ class OuterNodes:
             evaluated[*at] = True
             draws += [sample_grid(density, grid, count, rng, evaluated)] if count else []
         return rng.permutation(np.hstack([self.points[:, :0], *draws]), axis=1)
+
+    def shifted(self, loss: float) -> list["OuterNodes"]:
+        """Two more sets from the grids. Whatever one misses of a jump, the three do not agree."""
+        result = []
+        for shifts in SHIFTS[:, : len(self.points)] if self.grids else ():
+            grids = tuple(resampled(x, x.shape.steps, shifts + x.shape.shifts) for x in self.grids)
+            parts = joined(*(WeightedSample(x.points()[:, 0], x.logs[0]) for x in grids))
+            nodes = OuterNodes(*parts.normalised(), grids, np.arange(len(parts.log_weights)))
+            result.append(nodes.without_lightest(loss))
+        return result
+
+    def scattered(self, power: int, seed: int) -> "OuterNodes":
+        """About 2**power Sobol points between the nodes of the grids."""
+        shares = np.array([np.exp(grid.logs).sum() for grid in self._fine]).clip(LEAST_SHARE, 1)
+        powers = power + np.rint(np.log2(shares)).astype(int)
+        parts = (scattered(grid, int(k), seed) for grid, k in zip(self._fine, powers))
+        return OuterNodes(*joined(*parts).normalised())
+
+    @cached_property
+    def _fine(self) -> list[TrapezoidGrid]:
+        return [with_short_steps(grid) for grid in self.grids]
 
     @cached_property
     def _next(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 One coordinate of a scrambled Sobol sequence chooses an outer node, and the others draw the latent
 variables there. That takes no evaluation of the joint density and no proposal, so a funnel is no
 obstacle. Light nodes are chosen more often than their weights say, so that the tails are met.
-Half of the scrambles use the coarse nodes, so that their spread shows the error of the nodes too.
+Some scrambles use coarse or shifted nodes, so that their spread shows the error of the nodes too.
 """
 
 import numpy as np
@@ -21,9 +21,10 @@ LENGTH = 8192
 
 def joint_replicates(joint: JointPosterior) -> Replicates:
     choice = bool(joint.marginal.axes)  # without one, twelve effects take every coordinate there is
-    uniforms = np.split(qmc.first_sobol(choice + len(joint.variables), LENGTH), 2, axis=1)
-    halves = (_at(joint, nodes, u) for nodes, u in zip((joint.nodes, joint.coarse), uniforms))
-    points, weights = (np.concatenate(parts, axis=-2) for parts in zip(*halves))
+    sets = joint.nodes, joint.coarse, *joint.shifted
+    uniforms = np.split(qmc.first_sobol(choice + len(joint.variables), LENGTH), len(sets), axis=1)
+    samples = (_at(joint, nodes, u) for nodes, u in zip(sets, uniforms))
+    points, weights = (np.concatenate(parts, axis=-2) for parts in zip(*samples))
     return Replicates(points, weights / weights.sum(), True)
 
 

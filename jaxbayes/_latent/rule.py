@@ -37,10 +37,12 @@ from jaxbayes._latent.gaussian.conditional import GaussianConditional
 from jaxbayes._latent.gaussian.leverages import leverages
 from jaxbayes._latent.gaussian.single_index import index_mixture, mixture_of
 from jaxbayes._latent.joint import JointPosterior, scalar_rows
-from jaxbayes._latent.means import LatentMeans
+from jaxbayes._latent.kinks import has_kink
+from jaxbayes._latent.means import LatentMeans, MeanSums
 from jaxbayes._latent.mixtures import LatentMixture, ScatteredMixture
 from jaxbayes._latent.outer import (
     ENOUGH,
+    ORDINARY_NODES,
     OuterIntegral,
     OuterSolver,
     ordinary_is_affordable,
@@ -52,7 +54,7 @@ from jaxbayes._numerics.blas import single_blas_thread
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.samples import WeightedSample, resample, thin
 from jaxbayes._rules.product import RARE
-from jaxbayes._solution.quantity import NONE, Quantity
+from jaxbayes._solution.quantity import NONE, SEVERAL, Quantity
 from jaxbayes._solution.rule import Integral, Leverages, Replicates, Rule
 from jaxbayes._solution.solution import Solution
 from jaxbayes._solution.spikes import Subspace
@@ -86,6 +88,8 @@ DRAWS, DRAWS_WORK = (2**14, 2**19), 4e9
 """The range of the draws whose share gives a probability, and their nanoseconds."""
 JOINT_BUDGET = 2.0
 """That sample gets so many times the budget of one that only saves time."""
+QUICK_ORDINARY = 5e7
+"""Nanoseconds for a first ordinary rule, at which it can trace a jump within a second."""
 COVARIANCE_LOSS = 1e-4
 """Of the aim: what the nodes left out of a covariance may hold. Their squares weigh far more."""
 
@@ -229,6 +233,13 @@ class LatentRule(Rule):
     def _mean_goal(self) -> float:
         return min(self.slack, SLACK) * self.goal
 
+    @property
+    def _at_kinks(self) -> float:
+        """The error at which scattered points spare a slow rule from tracing a kink or a jump."""
+        marginal = self.outer.density
+        is_quick = marginal.cost * ORDINARY_NODES ** len(marginal.axes) < QUICK_ORDINARY
+        return 0.0 if self.patient or is_quick else SCATTERED_ERROR
+
     @cached_property
     def _means(self) -> LatentMeans:
         return LatentMeans(self._joint, self.aim if self.patient else max(self.aim, ENOUGH))
@@ -250,13 +261,21 @@ class LatentRule(Rule):
         if self.outer.ordinary and (sole == NONE).all():
             return self.outer.ordinary.expect(joint.on_axes(function))
         mean, size, error = self._means(function, sole)
+        used = joint.variables if (sole == SEVERAL).any() else np.unique(sole[sole >= 0])
+        kinked = has_kink(joint, function, used) & np.isfinite(mean)
+        if len(rows := np.flatnonzero(kinked)):
+            plain = MeanSums(mean[rows], size[rows], error[rows])
+            mean[rows], size[rows], error[rows] = self._means.across_kinks(
+                rows_of(function, rows), sole[rows], plain
+            )
         if len(shared := np.flatnonzero(sole == NONE)) and self._tilted.applies:
             of_theta, sizes = rows_of(joint.on_axes(function), shared), size[shared]
-            sound = error[shared] <= self._mean_goal * sizes
+            sound = kinked[shared] | (error[shared] <= self._mean_goal * sizes)
             for k, found in self._tilted.means(of_theta, sizes, sound):
                 mean[shared[k]], error[shared[k]] = found
                 size[shared[k]] = max(sizes[k], abs(found.value))
-        again = np.flatnonzero((sole == NONE) & ~(error <= self.slack * self.goal * size))
+        enough = np.maximum(self.slack * self.goal, kinked * self._at_kinks)
+        again = np.flatnonzero((sole == NONE) & ~(error <= enough * size))
         if len(again) and self._ordinary:
             mean[again], error[again] = self._ordinary.expect(
                 joint.on_axes(rows_of(function, again))
@@ -390,7 +409,8 @@ class LatentRule(Rule):
     def _continuous_cdf(self, mixture: LatentMixture, ends: np.ndarray | None) -> CDF:
         cdf = distributions.continuous_cdf(mixture, self.integral.error, ends)
         on_grids = not len(mixture.variables) and self._joint.nodes.grids
-        if on_grids and cdf.disagreement > self.slack * self.goal and self._ordinary:
+        enough = max(self.slack * self.goal, mixture.kinked * min(self._at_kinks, ENOUGH))
+        if on_grids and cdf.disagreement > enough and self._ordinary:
             return self._ordinary.distribution(self._joint.on_axes(mixture.function)).estimated_cdf
         return cdf
 
@@ -437,14 +457,17 @@ class LatentRule(Rule):
         if mixed and (whole := self._from_joint_sample(event)):
             return whole
         mass, error = distributions.negative_mass(mixture, self.integral.error)
-        traced = error > self.slack * self.aim or (mass < RARE and not self._samples_rare_events)
+        enough = mixture.kinked * self._at_kinks
+        traced = error > max(self.slack * self.aim, enough) or (
+            mass < RARE and not self._samples_rare_events
+        )
         if shared_only and traced and self._ordinary:
             return self._ordinary.probability(joint.on_axes(margin))
         if shared_only and not joint.marginal.axes:  # it is certain, or impossible
             return Estimate(mass, np.array(0.0))
         error = max(error, UNSEEN_SHARE * self.aim)
         # Along a line, the margin of two conditions together has a kink that no cubic follows.
-        kinked = not (shared_only or mixture.sampled) and error > self._mean_goal
+        kinked = not (shared_only or mixture.sampled) and error > max(self._mean_goal, enough)
         seldom = mass < SELDOM and error > DIGITS * mass
         if (kinked or seldom) and not shared_only and (whole := self._from_joint_sample(event)):
             return whole

@@ -178,6 +178,14 @@ def interpolated(logs: np.ndarray, old: GridShape, new: GridShape) -> np.ndarray
     return cube.reshape(len(logs), -1) + np.log(np.divide(new.steps, old.steps)).sum()
 
 
+def resampled(grid: TrapezoidGrid, steps: Any, shifts: Any = 0.0) -> TrapezoidGrid:
+    """A batch of one grid with other steps, or shifted, at no further evaluations."""
+    (low, high), top = grid.shape.ends(), grid.logs.max()
+    shape = GridShape.covering(steps, low, high, shifts)
+    logs = interpolated(np.maximum(grid.logs - top, -settings.LOWEST), grid.shape, shape)
+    return grid._replace(shape=shape, logs=logs + top)
+
+
 # Sums and their errors.
 
 

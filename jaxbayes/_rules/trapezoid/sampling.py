@@ -8,8 +8,14 @@ import numpy as np
 
 from jaxbayes._core.density import LOG_ZERO, Density
 from jaxbayes._numerics.trapezoid import affine, stretch
-from jaxbayes._rules.trapezoid.grid import GridShape, TrapezoidGrid, interpolated
-from jaxbayes._rules.trapezoid.settings import LOWEST, SPLINE_SLACK, SPLINE_STEPS
+from jaxbayes._rules.trapezoid.grid import TrapezoidGrid, resampled
+from jaxbayes._rules.trapezoid.settings import SPLINE_SLACK, SPLINE_STEPS
+
+
+def with_short_steps(grid: TrapezoidGrid) -> TrapezoidGrid:
+    step = SPLINE_STEPS[len(grid.shape.steps)]
+    is_long = grid.shape.step > SPLINE_SLACK * step
+    return resampled(grid, np.minimum(grid.shape.steps, step)) if is_long else grid
 
 
 def sample_grid(
@@ -23,11 +29,8 @@ def sample_grid(
 
     If only some nodes were ``evaluated``, the guesses at the others get no draws.
     """
-    shape, logs = grid.shape, grid.logs - grid.logs.max()
-    if shape.step > SPLINE_SLACK * (step := SPLINE_STEPS[len(shape.steps)]):
-        shape = GridShape.covering(np.minimum(shape.steps, step), *shape.ends())
-        logs = interpolated(np.maximum(logs, -LOWEST), grid.shape, shape)
-    weights = at_nodes = np.exp(logs).reshape(shape.counts)
+    *_, shape, logs = with_short_steps(grid)
+    weights = at_nodes = np.exp(logs - logs.max()).reshape(shape.counts)
     for count in shape.counts:
         splines_at_nodes = (4 * np.eye(count) + np.eye(count, k=1) + np.eye(count, k=-1)) / 6
         weights = np.tensordot(weights, np.linalg.inv(splines_at_nodes), axes=(0, 0))
