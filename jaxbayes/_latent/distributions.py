@@ -49,9 +49,12 @@ def cells(mixture: LatentMixture) -> tuple[CubicCells, float, int]:
 
 
 def continuous_cdf(
-    mixture: LatentMixture, fit_error: float, ends: np.ndarray | None = None
+    mixture: LatentMixture, fit_error: float, ends: np.ndarray | None = None, enough: float = np.inf
 ) -> PiecewiseCubic:
-    """``ends`` are those of the support, where they are known."""
+    """``ends`` are those of the support, where they are known.
+
+    Scattered points are tried if the grids disagree by more than ``enough``.
+    """
     result, error, refinement = cells(mixture)
     if ends is not None:
         ends = np.where(np.abs(ends) > HUGE, np.sign(ends) * np.inf, ends)
@@ -61,11 +64,11 @@ def continuous_cdf(
         check = partial(mixture.cells, other, 1, refinement)
         return PiecewiseCubic(built, lambda: check()[0], max(known, least), ends)
 
-    if not mixture.kinked:
-        return beside(result, error, joint.coarse)
-    builds = (beside(result, error, other) for other in (joint.coarse, *joint.shifted))
-    cdf = max(builds, key=attrgetter("disagreement"))
-    if cdf.disagreement <= joint.aim:
+    cdf = beside(result, error, joint.coarse)
+    if mixture.kinked:
+        builds = (beside(result, error, other) for other in joint.shifted)
+        cdf, enough = max(cdf, *builds, key=attrgetter("disagreement")), joint.aim
+    if enough == np.inf or cdf.disagreement <= enough:
         return cdf
     first, second = (joint.scattered(mixture.variables, seed) for seed in (0, 1))
     return min(cdf, beside(*mixture.cells(first, 0, refinement), second), key=attrgetter("error"))

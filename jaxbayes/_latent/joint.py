@@ -4,8 +4,9 @@ A function takes points on all the axes of the joint density. Here it is evaluat
 hyperparameters and only those latent variables that it uses. The others stay at typical values.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,7 @@ class JointPosterior:
     coarse: OuterNodes
     """Other nodes. The difference that they make to an answer estimates its error."""
     aim: float
+    recent_samples: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def conditional(self) -> Conditional:

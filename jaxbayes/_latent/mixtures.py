@@ -35,6 +35,8 @@ SOBOL_POINTS, SOBOL_ELEMENTS = (1 << 10, 1 << 17), 1 << 24
 """The range of the points for a function of many variables, and the most coordinates in all."""
 COUPLED_SAVING = 2
 """Coupled variables get so many times fewer, as each takes a solve."""
+KEPT_SAMPLES, KEPT_ELEMENTS = 4, 1 << 21
+"""Of those, for the next function of the same variables, and the coordinates of each."""
 POINTS_A_NODE = 8
 """Sobol points for each outer node that is kept, on average."""
 SOBOL_ERROR = 0.6
@@ -92,6 +94,19 @@ def sobol_nodes(
 
     Each outer node takes a stretch of the sequence in proportion to its weight.
     """
+    key = outer.points.tobytes(), outer.log_weights.tobytes(), variables.tobytes(), size, seed
+    if (nodes := joint.recent_samples.get(key)) is None:
+        nodes = _sobol_nodes(joint, outer, variables, size, seed)
+        if nodes[1].size <= KEPT_ELEMENTS:
+            joint.recent_samples[key] = nodes
+            for old in list(joint.recent_samples)[:-KEPT_SAMPLES]:
+                joint.recent_samples.pop(old, None)
+    return nodes
+
+
+def _sobol_nodes(
+    joint: JointPosterior, outer: OuterNodes, variables: np.ndarray, size: int, seed: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     kept, weights = thin(outer.weights, size // POINTS_A_NODE, joint.aim, seed)
     repeats = 2 ** np.floor(np.log2(np.maximum(weights * size, 1))).astype(int)
     # Stretches of 2**k points are evenly spread if they start at a multiple of their length.

@@ -23,7 +23,7 @@ from jaxbayes._numerics.trapezoid import affine, stretch
 from jaxbayes._rules.trapezoid.grid import TrapezoidGrid, resampled
 from jaxbayes._rules.trapezoid.sampling import sample_grid, with_short_steps
 from jaxbayes._rules.trapezoid.scattered import scattered
-from jaxbayes._rules.trapezoid.settings import LOWEST
+from jaxbayes._rules.trapezoid.settings import LOWEST, SCATTERED_STEPS
 
 FACTORS = 2 ** np.arange(10)
 """By which the nodes of one line may be multiplied."""
@@ -129,7 +129,7 @@ class OuterNodes:
 
     @cached_property
     def _fine(self) -> list[TrapezoidGrid]:
-        return [with_short_steps(grid) for grid in self.grids]
+        return [with_short_steps(grid, SCATTERED_STEPS) for grid in self.grids]
 
     @cached_property
     def _next(self) -> np.ndarray:

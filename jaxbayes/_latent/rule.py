@@ -11,7 +11,7 @@ In a small model with Gaussian effects, whatever a mixture cannot answer to the 
 importance sampling over all the parameters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -86,6 +86,8 @@ SCATTERED_ERROR, JOINT_AIM = 3e-3, 1e-3
 """About that of a CDF from Sobol points, and the least aim of a sample of all the parameters."""
 DRAWS, DRAWS_WORK = (2**14, 2**19), 4e9
 """The range of the draws whose share gives a probability, and their nanoseconds."""
+KEPT_ELEMENTS = 1 << 23
+"""Those draws are kept for the next event if they have no more coordinates than this."""
 JOINT_BUDGET = 2.0
 """That sample gets so many times the budget of one that only saves time."""
 QUICK_ORDINARY = 5e7
@@ -234,8 +236,8 @@ class LatentRule(Rule):
         return min(self.slack, SLACK) * self.goal
 
     @property
-    def _at_kinks(self) -> float:
-        """The error at which scattered points spare a slow rule from tracing a kink or a jump."""
+    def _without_ordinary(self) -> float:
+        """The error that is accepted from scattered points, where an ordinary rule is slow."""
         marginal = self.outer.density
         is_quick = marginal.cost * ORDINARY_NODES ** len(marginal.axes) < QUICK_ORDINARY
         return 0.0 if self.patient or is_quick else SCATTERED_ERROR
@@ -274,7 +276,7 @@ class LatentRule(Rule):
             for k, found in self._tilted.means(of_theta, sizes, sound):
                 mean[shared[k]], error[shared[k]] = found
                 size[shared[k]] = max(sizes[k], abs(found.value))
-        enough = np.maximum(self.slack * self.goal, kinked * self._at_kinks)
+        enough = np.maximum(self.slack * self.goal, kinked * self._without_ordinary)
         again = np.flatnonzero((sole == NONE) & ~(error <= enough * size))
         if len(again) and self._ordinary:
             mean[again], error[again] = self._ordinary.expect(
@@ -407,10 +409,11 @@ class LatentRule(Rule):
         return self._continuous_cdf(mixture, ends)
 
     def _continuous_cdf(self, mixture: LatentMixture, ends: np.ndarray | None) -> CDF:
-        cdf = distributions.continuous_cdf(mixture, self.integral.error, ends)
         on_grids = not len(mixture.variables) and self._joint.nodes.grids
-        enough = max(self.slack * self.goal, mixture.kinked * min(self._at_kinks, ENOUGH))
-        if on_grids and cdf.disagreement > enough and self._ordinary:
+        enough = max(self.slack * self.goal, min(self._without_ordinary, ENOUGH))
+        scatter_above = enough if on_grids and self._without_ordinary else np.inf
+        cdf = distributions.continuous_cdf(mixture, self.integral.error, ends, scatter_above)
+        if on_grids and cdf.disagreement > max(enough, self._without_ordinary) and self._ordinary:
             return self._ordinary.distribution(self._joint.on_axes(mixture.function)).estimated_cdf
         return cdf
 
@@ -457,7 +460,7 @@ class LatentRule(Rule):
         if mixed and (whole := self._from_joint_sample(event)):
             return whole
         mass, error = distributions.negative_mass(mixture, self.integral.error)
-        enough = mixture.kinked * self._at_kinks
+        enough = mixture.kinked * self._without_ordinary
         traced = error > max(self.slack * self.aim, enough) or (
             mass < RARE and not self._samples_rare_events
         )
@@ -484,10 +487,22 @@ class LatentRule(Rule):
             error *= min(1, PROPORTION * np.sqrt(mass + error**2))
         return Estimate(mass, np.array(error))
 
+    @property
+    def _draw_count(self) -> int:
+        return int(np.clip(DRAWS_WORK / self._joint.marginal.cost, *DRAWS))
+
+    def _draws(self) -> Iterator[np.ndarray]:
+        rng, d = np.random.default_rng(0), len(self.density.axes)
+        return (self.draw(len(x), rng) for x in blocks(self._draw_count, KEPT_ELEMENTS // 2, d))
+
+    @cached_property
+    def _kept_draws(self) -> list[np.ndarray]:
+        fit = self._draw_count * len(self.density.axes) <= KEPT_ELEMENTS
+        return list(self._draws()) if fit else []
+
     def _share_of_draws(self, margin: Function) -> Estimate:
-        count = int(np.clip(DRAWS_WORK / self._joint.marginal.cost, *DRAWS))
-        rng, sizes = np.random.default_rng(0), blocks(count, 1 << 22, len(self.density.axes))
-        mass = sum((margin(self.draw(len(x), rng)) > 0).sum() for x in sizes) / count
+        count = self._draw_count
+        mass = sum((margin(x) > 0).sum() for x in self._kept_draws or self._draws()) / count
         return Estimate(mass, 2 * np.sqrt((mass * (1 - mass) + 1 / count) / count))
 
     def _from_joint_sample(self, event: Quantity) -> Estimate | None:

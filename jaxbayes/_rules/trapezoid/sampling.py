@@ -4,6 +4,8 @@ The cubic spline through the weights is a mixture of B-splines, one at each node
 is the density of the sum of four uniform variables, so a draw is a node plus such a sum.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from jaxbayes._core.density import LOG_ZERO, Density
@@ -12,8 +14,8 @@ from jaxbayes._rules.trapezoid.grid import TrapezoidGrid, resampled
 from jaxbayes._rules.trapezoid.settings import SPLINE_SLACK, SPLINE_STEPS
 
 
-def with_short_steps(grid: TrapezoidGrid) -> TrapezoidGrid:
-    step = SPLINE_STEPS[len(grid.shape.steps)]
+def with_short_steps(grid: TrapezoidGrid, by_axes: Mapping[int, float]) -> TrapezoidGrid:
+    step = by_axes[len(grid.shape.steps)]
     is_long = grid.shape.step > SPLINE_SLACK * step
     return resampled(grid, np.minimum(grid.shape.steps, step)) if is_long else grid
 
@@ -29,7 +31,7 @@ def sample_grid(
 
     If only some nodes were ``evaluated``, the guesses at the others get no draws.
     """
-    *_, shape, logs = with_short_steps(grid)
+    *_, shape, logs = with_short_steps(grid, SPLINE_STEPS)
     weights = at_nodes = np.exp(logs - logs.max()).reshape(shape.counts)
     for count in shape.counts:
         splines_at_nodes = (4 * np.eye(count) + np.eye(count, k=1) + np.eye(count, k=-1)) / 6

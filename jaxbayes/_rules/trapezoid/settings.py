@@ -44,6 +44,8 @@ LOWEST = 300.0
 SPLINE_STEPS, SPLINE_SLACK = {1: 0.3, 2: 0.3, 3: 0.3, 4: 0.4}, 1.35
 """By the number of axes. Over steps that are so many times longer, a spline through the weights
 rings, and would put draws in the far tails. The logs are then interpolated onto these."""
+SCATTERED_STEPS = {1: 0.02, 2: 0.08, 3: 0.25, 4: 0.4}
+"""The same for scattered points, whose weights vary with the slope across one cell."""
 
 # The first grid and the next.
 
