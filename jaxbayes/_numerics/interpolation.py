@@ -38,10 +38,20 @@ def log_interpolated(logs: np.ndarray, known: np.ndarray, x: np.ndarray) -> np.n
 
     The polynomials are those of the log density before the stretch, which are exact for a Gaussian.
     """
-    logs, places = logs - np.log(stretch_slope(known)), (stretch(known), stretch(x))
-    chord = logs @ interpolator(*places, 2)
-    curved = np.clip(logs @ interpolator(*places), chord - MOST_SAG, chord + MOST_BULGE)
-    return curved + np.log(stretch_slope(x))
+    logs = logs - np.log(stretch_slope(known))
+    flat = logs.reshape(-1, len(known))
+    chord, curved = (flat @ matrix for matrix in _stretched(known.tobytes(), x.tobytes()))
+    curved -= chord
+    chord += curved.clip(-MOST_SAG, MOST_BULGE, out=curved)
+    chord += np.log(stretch_slope(x))
+    return chord.reshape(*logs.shape[:-1], len(x))
+
+
+@lru_cache(maxsize=128)
+def _stretched(known: bytes, x: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The matrices of the chords and of the polynomials. The ticks of grids recur."""
+    places = stretch(np.frombuffer(known)), stretch(np.frombuffer(x))
+    return interpolator(*places, 2), interpolator(*places)
 
 
 class Calculus(NamedTuple):

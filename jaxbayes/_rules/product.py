@@ -182,6 +182,9 @@ class ProductRule(Rule):
         crossings, error = self._best_crossings(quantity, enough if large else 0.0)
         # Nothing improves on a single line, as a fresh integral would be along the same one.
         final = crossings is not None and (error <= enough or not crossings.levels.many)
+        # In three dimensions, a fresh integral for each value would take seconds.
+        if self.budget_factor == 1 and len(self.density.axes) > 2 and len(quantity.axes) > 1:
+            slow |= error > DRAWS_CDF_ERROR
         if slow and not final and (sampled := self._sampled_cdf(quantity)):
             return sampled
         guess: CDF

@@ -19,6 +19,7 @@ from jaxbayes._rules.trapezoid import rule as trapezoid
 from jaxbayes._rules.trapezoid.surrogate import Surrogate
 from jaxbayes._solver import methods
 from jaxbayes._solver.solve import for_tables, solve
+from jaxbayes._univariate.implicit import Implicit
 from jaxbayes.errors import TooManyParametersError
 
 Q = np.array([0.025, 0.5, 0.975])
@@ -221,3 +222,15 @@ def test_a_slow_mean_of_group_effects_stops_at_three_digits_unless_asked(monkeyp
     exact = stats.beta(3, 6).expect(np.sqrt)  # whatever the rate is
     mean = post.expect(lambda x: jnp.sqrt(x[0] / (x[0] + x[1])))
     assert mean == pytest.approx(exact, rel=tol or 1e-3)
+
+
+def test_a_jump_among_three_parameters_gets_three_digits_without_an_integral_for_each_value():
+    def model():
+        for name in "abc":
+            numpyro.sample(name, dist.Normal(0, 1))
+
+    stepped = jb.fit(model).derive(lambda a, b: a + 2.0 * (b < 0.3))
+    x, share = np.array([-1.0, 0.5, 1.2, 3.0]), stats.norm.cdf(0.3)
+    truth = share * stats.norm.cdf(x - 2) + (1 - share) * stats.norm.cdf(x)
+    assert stepped.cdf(x) == pytest.approx(truth, abs=2e-3)
+    assert not isinstance(stepped.distribution.estimated_cdf, Implicit)
