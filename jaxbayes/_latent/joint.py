@@ -28,6 +28,8 @@ TRUE_PROBES = 8
 PROBE_TEMPERING = 1 / 4
 """The probes' hyperparameters are chosen by this power of their weights, to reach the tails."""
 ELEMENTS_AT_ONCE = 1 << 21
+SHIFTS = np.array([[0, 0, 0, 0], [1, 2, 3, 1], [2, 3, 1, 3], [3, 1, 2, 2]]) / 4
+"""Of whole grids, in steps along each axis. Wherever a jump lies, they do not all agree on it."""
 LEFT_OUT_OF_SHIFTED = 1e-2
 """Of the aim."""
 SCATTERED_POWER, LATENT_POWERS, SCATTERED_WORK = 16, (10, 13), 2e8
@@ -53,7 +55,7 @@ class JointPosterior:
 
     @cached_property
     def shifted(self) -> list[OuterNodes]:
-        return self.nodes.shifted(LEFT_OUT_OF_SHIFTED * self.aim)
+        return [self.nodes.shifted(x, LEFT_OUT_OF_SHIFTED * self.aim) for x in SHIFTS[1:]]
 
     def scattered(self, variables: np.ndarray, seed: int) -> OuterNodes:
         """As many points between the nodes as a function of these latent variables can afford."""

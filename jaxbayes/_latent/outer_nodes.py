@@ -31,8 +31,6 @@ MOST_SMOOTHED = 2e6
 """The nodes in all, beyond which scattered points are the cheaper way to that accuracy."""
 PHASES = (0.5 + np.arange(7) * (5**0.5 - 1) / 2) % 1
 """Neighbouring lines are shifted against each other, so that their ripples do not add up."""
-SHIFTS = np.array([[0.33, 0.67, 0.29, 0.71], [0.67, 0.33, 0.62, 0.38]])
-"""Of two whole grids, in steps along each axis."""
 LEAST_SHARE = 1 / 64
 """Of the scattered points, for the grid of a light mode."""
 IN_PHASE = 10.0
@@ -110,15 +108,17 @@ class OuterNodes:
             draws += [sample_grid(density, grid, count, rng, evaluated)] if count else []
         return rng.permutation(np.hstack([self.points[:, :0], *draws]), axis=1)
 
-    def shifted(self, loss: float) -> list["OuterNodes"]:
-        """Two more sets from the grids. Whatever one misses of a jump, the three do not agree."""
-        result = []
-        for shifts in SHIFTS[:, : len(self.points)] if self.grids else ():
-            grids = tuple(resampled(x, x.shape.steps, shifts + x.shape.shifts) for x in self.grids)
-            parts = joined(*(WeightedSample(x.points()[:, 0], x.logs[0]) for x in grids))
-            nodes = OuterNodes(*parts.normalised(), grids, np.arange(len(parts.log_weights)))
-            result.append(nodes.without_lightest(loss))
-        return result
+    def shifted(self, shifts: np.ndarray, loss: float, factor: float = 1.0) -> "OuterNodes":
+        """The grids' nodes, moved by shares of a step, with steps so many times as long."""
+        grids = tuple(
+            resampled(
+                x, np.multiply(factor, x.shape.steps), shifts[: len(self.points)] + x.shape.shifts
+            )
+            for x in self.grids
+        )
+        parts = joined(*(WeightedSample(x.points()[:, 0], x.logs[0]) for x in grids))
+        nodes = OuterNodes(*parts.normalised(), grids, np.arange(len(parts.log_weights)))
+        return nodes.without_lightest(loss)
 
     def scattered(self, power: int, seed: int) -> "OuterNodes":
         """About 2**power Sobol points between the nodes of the grids."""

@@ -3,25 +3,29 @@
 One coordinate of a scrambled Sobol sequence chooses an outer node, and the others draw the latent
 variables there. That takes no evaluation of the joint density and no proposal, so a funnel is no
 obstacle. Light nodes are chosen more often than their weights say, so that the tails are met.
-Some scrambles use coarse or shifted nodes, so that their spread shows the error of the nodes too.
+The scrambles use several sets of nodes, so that their spread shows the error of the nodes too.
 """
 
 import numpy as np
 
-from jaxbayes._latent.joint import JointPosterior, joint_points
+from jaxbayes._latent.joint import LEFT_OUT_OF_SHIFTED, SHIFTS, JointPosterior, joint_points
 from jaxbayes._latent.outer_nodes import OuterNodes
 from jaxbayes._numerics import qmc
 from jaxbayes._solution.rule import Replicates
 
 TEMPERING = 0.7
 """The power of its weight in proportion to which a node is chosen."""
+FINER = 0.8
+"""The factor on the steps of shifted grids, as the tail of an outcome is steeper than a moment."""
 LENGTH = 8192
 """Of each scramble."""
 
 
 def joint_replicates(joint: JointPosterior) -> Replicates:
     choice = bool(joint.marginal.axes)  # without one, twelve effects take every coordinate there is
-    sets = joint.nodes, joint.coarse, *joint.shifted
+    sets = [joint.nodes, joint.coarse]
+    if joint.nodes.grids:
+        sets = [joint.nodes.shifted(x, LEFT_OUT_OF_SHIFTED * joint.aim, FINER) for x in SHIFTS]
     uniforms = np.split(qmc.first_sobol(choice + len(joint.variables), LENGTH), len(sets), axis=1)
     samples = (_at(joint, nodes, u) for nodes, u in zip(sets, uniforms))
     points, weights = (np.concatenate(parts, axis=-2) for parts in zip(*samples))
