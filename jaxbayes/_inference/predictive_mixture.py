@@ -24,7 +24,14 @@ from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.floats import ignore_fp_errors
 from jaxbayes._univariate.atoms import just_below
 from jaxbayes._univariate.base import CDF, CENTRAL, QUANTILE_ALLOWANCE, Distribution, Moments
-from jaxbayes._univariate.inversion import Quantiles, Tail, invert_from, local_scales, with_ends
+from jaxbayes._univariate.inversion import (
+    DIFFERENCE,
+    Quantiles,
+    Tail,
+    invert_from,
+    local_scales,
+    with_ends,
+)
 
 SHORT_TABLE, LONG_TABLE = 32, 4096
 """The most values of a discrete outcome that are listed, if it has a CDF and if it has none."""
@@ -42,7 +49,7 @@ LOOSEST, JUMP_WIDTH = 1e-3, 1e-3
 """The tolerance of a rough quantile, and the share of a tolerance to which a jump is located."""
 STEERED, LAST_STEP = 0.1, 0.03
 """A table's quantile is found to the first tolerance on a small sample, which also gives its slope.
-If the CDF is smooth there, a step along that slope from within the second leaves a tenth of it."""
+A step along that slope may end the search from within the second, if the slope is sure enough."""
 CONSTANT = 1e-3
 """An sd below this share of its first guess is rounding, and is no unit for an error."""
 PLOT_LEVELS, PLOT_BULK = (1 + np.tanh(np.linspace(-6.5, 6.5, 61))) / 2, [12, -13]
@@ -315,13 +322,16 @@ class PredictiveMixtures:
 
         return self._by_side(masses)
 
-    def _steering_tail(self, members: np.ndarray) -> Tail:
-        """On the smallest of the rule's samples."""
+    def _steering_tail(self, members: np.ndarray, errors: np.ndarray) -> Tail:
+        """On the smallest of the rule's samples. It writes its latest ``errors``."""
         sample = next(self.solution.rule.replicates())
         points = sample.points.reshape(len(sample.points), 1, -1)
-        return self._by_side(
-            lambda aspect, x, rows: sample.mean(self.terms(aspect, points, members[rows], x)).value
-        )
+
+        def masses(aspect: str, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            mass, errors[rows] = sample.mean(self.terms(aspect, points, members[rows], x))
+            return mass
+
+        return self._by_side(masses)
 
     def _table_tail(self, members: np.ndarray, q: np.ndarray, tol: np.ndarray, exact: Tail) -> Tail:
         """One that is only as good as the search for each quantile needs at each of its steps."""
@@ -373,9 +383,12 @@ class PredictiveMixtures:
         if table and self.solution.has_replicates:
             guess, tols = Quantiles(centre + spread * ndtri(q), spread), np.full(len(q), tol)
             if not self.discrete:
-                near = invert(steering := self._steering_tail(members), guess, STEERED)
+                steering = self._steering_tail(members, errors := np.zeros(len(q)))
+                near = invert(steering, guess, STEERED)
                 smooth = ~np.isnan(scale := local_scales(steering, q, near))
-                guess, tols[smooth] = Quantiles(near.x, np.where(smooth, scale, spread)), LAST_STEP
+                guess = Quantiles(near.x, np.where(smooth, scale, spread))
+                slope_error = errors / (2 * DIFFERENCE * _normal_density(q))
+                tols[smooth] = np.clip(tol / slope_error[smooth], tol, LAST_STEP)
             tail = self._table_tail(members, q, tols, self._tail(members, floor))
             return invert(tail, guess, tols).x
         x, scale = invert(self._tail(members), Quantiles(centre, spread), LOOSEST)
