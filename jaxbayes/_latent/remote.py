@@ -11,7 +11,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from jaxbayes._core.density import Function, project
-from jaxbayes._core.views import Restricted, Reweighted
+from jaxbayes._core.views import Restricted
 from jaxbayes._latent.joint import JointPosterior
 from jaxbayes._latent.partial_density import PartialDensity, rest_of, rough_rest
 from jaxbayes._numerics.blas import single_blas_thread
@@ -23,9 +23,9 @@ from jaxbayes._rules.qmc.adapt import adapt, extrapolate
 from jaxbayes._rules.qmc.proposal import Proposal
 from jaxbayes._rules.qmc.rule import QUESTION_BUDGET
 from jaxbayes._rules.qmc.sums import Integrand
+from jaxbayes._search.integrand_modes import tilted_modes
 from jaxbayes._search.modes import Modes, join
-from jaxbayes._search.newton import newton
-from jaxbayes._tails.divergence import HUGE, LARGEST
+from jaxbayes._tails.divergence import LARGEST
 
 MOST_AXES = 12
 """The most that the importance rule covers."""
@@ -106,7 +106,6 @@ class _Corrected:
         return self.surrogate(theta) + correction
 
 
-@single_blas_thread()
 def mean(
     joint: JointPosterior, variables: np.ndarray, function: Function, affordable: bool
 ) -> Estimate | None:
@@ -114,15 +113,34 @@ def mean(
 
     None says that its integrand has no mode, but rises or stays level for ever.
     """
-    rest = rest_of(joint, variables, everywhere=True)
-    density = PartialDensity(joint, variables, rest, joint.marginal.cost)
-    z, bulk = joint.on_axes(function, variables), density.bulk()
-    mode = _integrand_mode(density, z, bulk)
-    if not mode.smooth[0] or not abs(z(mode.point.T)[0]) < HUGE:
+    density, z = _exact_density(joint, variables), joint.on_axes(function, variables)
+    if (modes := _integrand_modes(density, z)) is None:
         return None
     if not affordable or joint.marginal.cost > AFFORDABLE_MEAN:
         return Estimate(1.0, np.inf)
-    both = join([bulk, mode])
+    return _sampled_mean(density, z, modes)
+
+
+def mean_around(
+    joint: JointPosterior, variables: np.ndarray, function: Function, outer: Modes
+) -> Estimate | None:
+    """The same, where it is known at which hyperparameters the integrand has its modes."""
+    density, d = _exact_density(joint, variables), len(joint.marginal.axes)
+    centre, width = joint.conditional.locate(outer.point.T, variables)
+    cov_sqrt = np.eye(len(density.axes)) * np.vstack([outer.point.T, width]).T[:, None]
+    cov_sqrt[:, :d, :d] = outer.cov_sqrt
+    modes = outer._replace(point=np.hstack([outer.point, centre.T]), cov_sqrt=cov_sqrt)
+    return _sampled_mean(density, joint.on_axes(function, variables), modes)
+
+
+def _exact_density(joint: JointPosterior, variables: np.ndarray) -> PartialDensity:
+    rest = rest_of(joint, variables, everywhere=True)
+    return PartialDensity(joint, variables, rest, joint.marginal.cost)
+
+
+@single_blas_thread()
+def _sampled_mean(density: PartialDensity, z: Function, modes: Modes) -> Estimate | None:
+    both = join([density.bulk(), modes])
     both = both._replace(log_density=-np.linalg.slogdet(both.cov_sqrt)[1])  # equal masses
     integrand = Integrand(lambda points: z(points)[None])
     sums, tails = adapt(density, Proposal.on_modes(density, both), integrand, AIM, QUESTION_BUDGET)
@@ -130,8 +148,9 @@ def mean(
     return Estimate(sums.mean[0], sums.error * sums.scale[0]) if np.isfinite(sums.mean[0]) else None
 
 
-def _integrand_mode(density: PartialDensity, z: Function, bulk: Modes) -> Modes:
-    """The mode of the density times about |z|, from the node of the fit that adds most to it."""
+@single_blas_thread()
+def _integrand_modes(density: PartialDensity, z: Function) -> Modes | None:
+    """Those of the density times about |z|, from the node of the fit that adds most to it."""
     nodes = density.joint.nodes
     centre, width = density.joint.conditional.locate(nodes.points, density.variables)
     theta = np.repeat(nodes.points[:, :, None], len(STARTS), axis=2)
@@ -143,4 +162,4 @@ def _integrand_mode(density: PartialDensity, z: Function, bulk: Modes) -> Modes:
 
     terms = nodes.log_weights[:, None] - STARTS**2 / 2 + log_size(points)
     best = points.reshape(len(points), -1)[:, np.nan_to_num(terms, nan=-np.inf).argmax()]
-    return newton(Reweighted(density, log_size), bulk._replace(point=best[None]))
+    return tilted_modes(density, log_size, density.bulk()._replace(point=best[None]))

@@ -248,13 +248,16 @@ class LatentRule(Rule):
 
     @cached_property
     def _tilted(self) -> TiltedMeans:
-        return TiltedMeans(self.outer, self._mean_goal)
+        return TiltedMeans(self.outer, self._joint, self._mean_goal)
 
     def subspace(self, function: Function) -> Subspace | None:
         return partial_density.rough_subspace(self._joint, function)
 
     def exact_subspace(self, function: Function) -> Subspace | None:
         return partial_density.exact_subspace(self._joint, function)
+
+    def with_remote_modes(self, function: Function) -> list[int]:
+        return list(self._tilted.remote(function, self._joint.used(function)))
 
     @single_blas_thread()
     def expect(self, function: Function) -> Estimate:
@@ -270,18 +273,17 @@ class LatentRule(Rule):
             mean[rows], size[rows], error[rows] = self._means.across_kinks(
                 rows_of(function, rows), sole[rows], plain
             )
-        if len(shared := np.flatnonzero(sole == NONE)) and self._tilted.applies:
-            of_theta, sizes = rows_of(joint.on_axes(function), shared), size[shared]
-            sound = kinked[shared] | (error[shared] <= self._mean_goal * sizes)
-            for k, found in self._tilted.means(of_theta, sizes, sound):
-                mean[shared[k]], error[shared[k]] = found
-                size[shared[k]] = max(sizes[k], abs(found.value))
+        sums = MeanSums(mean, size, error)
+        for k, found in self._tilted.means(function, used, sums, sole == NONE, kinked):
+            mean[k], error[k] = found
+            size[k] = max(size[k], abs(found.value))
         enough = np.maximum(self.slack * self.goal, kinked * self._without_ordinary)
         again = np.flatnonzero((sole == NONE) & ~(error <= enough * size))
         if len(again) and self._ordinary:
             mean[again], error[again] = self._ordinary.expect(
                 joint.on_axes(rows_of(function, again))
             )
+            size[again] = np.fmax(size[again], np.abs(mean[again]))
         short = (sole != NONE) & ~(error <= max(self._mean_goal, JOINT_AIM) * size)
         if len(short := np.flatnonzero(short)) and self._joint_sample:
             mean[short], error[short] = self._joint_sample.expect(rows_of(function, short))

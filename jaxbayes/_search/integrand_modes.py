@@ -13,7 +13,8 @@ import numpy as np
 from jaxbayes._core.density import Density, Function, rows_of
 from jaxbayes._core.views import Reweighted
 from jaxbayes._search.modes import USABLE_ROUNDING, Modes, join
-from jaxbayes._search.newton import newton
+from jaxbayes._search.newton import around, newton
+from jaxbayes._search.optimise import maximise
 from jaxbayes._search.scan import FIRST_STEP, Scan, scan
 
 AFFORDABLE = 3e4
@@ -34,11 +35,34 @@ MOST_SUSPECTS = 8
 """The functions of one call that are each climbed."""
 MOST_GAIN = 230.0
 """Nats. A tilt is level from here on, short of where a function overflows."""
+EXTENT = 3.0
+"""The sds around a mode that is not smooth, within which the tilt must not have levelled off."""
 
 
 def log_tilt(function: Function, size: float) -> Function:
     """Of one function (1, ...): about the log of its size where that is far above the typical."""
     return lambda x: np.fmin(np.log(np.hypot(1, function(x)[0] / (SOFT * size))), MOST_GAIN)
+
+
+def tilted_modes(density: Density, tilt: Function, starts: Modes) -> Modes | None:
+    """The modes of the density under a tilt, or None if it rises or stays level for ever.
+
+    One on a jump or a kink of the function counts if the product falls away on all sides.
+    """
+    tilted = Reweighted(density, tilt)
+
+    def are_bounded(modes: Modes) -> np.ndarray:
+        reach = EXTENT * modes.cov_sqrt * ~modes.smooth[:, None, None]
+        return (tilt(around(density, modes.point, np.dstack([-reach, reach]))) < MOST_GAIN).all(1)
+
+    found = newton(tilted, starts)
+    best = found.log_density.argmax()
+    if not found.smooth[best] and tilt(found.point[best, :, None])[0] < MOST_GAIN:
+        found = maximise(tilted, starts)
+    else:
+        found = found.take(found.smooth | (np.arange(len(found.smooth)) == best))
+    sound = are_bounded(found)
+    return found.take(sound) if sound[found.log_density.argmax()] else None
 
 
 def margin(aim: float) -> float:
@@ -83,9 +107,7 @@ class IntegrandModes:
         best = np.argsort(-heights)[: min(STARTS, np.isfinite(heights).sum())]
         steps = np.tile(FIRST_STEP * np.diag(self.density.prior_box()[1][:, 0]), (len(best), 1, 1))
         starts = Modes.starts(0 * best, self._scanned.points[:, best].T, steps)
-        found = newton(Reweighted(self.density, tilt), join([starts, *others]))
-        sound = found.smooth & (tilt(found.point.T) < MOST_GAIN)
-        return found.take(sound) if sound[found.log_density.argmax()] else None
+        return tilted_modes(self.density, tilt, join([starts, *others]))
 
     def remote(self, function: Function, sizes: np.ndarray, aim: float) -> dict[int, Modes]:
         """For those of k functions that have any, the modes beyond the bulk that matter."""

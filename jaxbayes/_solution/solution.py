@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes._core.density import Density, Family, Function, inside_only, nothing
+from jaxbayes._core.density import Density, Family, Function, inside_only, nothing, rows_of
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._core.limits import check_draws
 from jaxbayes._numerics.arrays import blocks
@@ -481,11 +481,19 @@ class Solution:
         """The means of k quantities that count as zero outside an event, or NaN at a pole."""
         if (verdicts := self._examined(function, False, tails=False)[0]).any():
             return Estimate(verdicts * np.nan, 0 * verdicts)
-        value, error = self.rule.restrict(event, function)
+        (value, error), inside = self.rule.restrict(event, function), inside_only(event, function)
         if self.failures is not None:
-            inside = inside_only(event, function)
             more, tails = failures.on_means(self.rule.density, self.failures, self.bulk, inside)
             value, error = value + tails, error + more
+        # The nodes for an event miss a remote mode. A floor gives its search a size to go by.
+        floor = np.append(1, np.abs(function(self.bulk)).mean(axis=1))
+
+        def floored(points: np.ndarray) -> np.ndarray:
+            return (inside(points).T + floor).T
+
+        if rows := self.rule.with_remote_modes(floored):
+            means, error[rows] = self.expect(rows_of(floored, np.array(rows)))
+            value[rows] = means - floor[rows]
         return Estimate(value[1:], error[1:])
 
     # Distributions.
