@@ -39,8 +39,8 @@ from jaxbayes._search.modes import MOST_MODES, Modes, SearchResult, distinct, jo
 
 BUDGET = 1e9
 """Nanoseconds for the grids of one mean."""
-SCATTER = 2
-"""The pairs of draws of the latent variables that show the size of a function at one point."""
+SCATTER = np.array([0.5, 1.5, 3.0])
+"""The conditional sds to either side at which the latent variables show a function's size."""
 ROUGH = 3e-2
 """The error, as a share of its size, past which a sum across a jump has missed more than that."""
 
@@ -70,7 +70,9 @@ class TiltedMeans:
         joint = self.joint
         if not len(variables):
             return joint.on_axes(function)
-        scatter = np.random.default_rng(0).standard_normal((len(variables), 1, SCATTER))
+        scatter = SCATTER * np.random.default_rng(0).choice(
+            [-1, 1], (len(variables), 1, len(SCATTER))
+        )
         scatter = np.dstack([scatter, -scatter]) * ~joint.is_integer[variables, None, None]
 
         def sizes(theta: np.ndarray) -> np.ndarray:

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxbayes._core.density import Density, Function, rows_of
 from jaxbayes._core.views import Reweighted
+from jaxbayes._search.cross_entropy import cross_entropy
 from jaxbayes._search.modes import USABLE_ROUNDING, Modes, join
 from jaxbayes._search.newton import around, newton
-from jaxbayes._search.optimise import maximise
 from jaxbayes._search.scan import FIRST_STEP, Scan, scan
 
 AFFORDABLE = 3e4
@@ -25,8 +25,9 @@ TYPICAL = 64
 """The nodes that show the typical size of a function."""
 STEEP = 14.0
 """Nats above its typical size at which a function makes up for a mode that a search dropped."""
-WITHIN_REACH = 40.0
-"""Nats by which a point of the scan may lie below a mode of the product that matters."""
+REACH, REACH_PER_AXIS = 30.0, 10.0
+"""Nats by which the product at the best point of the scan may lie below the posterior's peak, and
+yet lead to a mode that matters. The scan is sparser with each axis."""
 MATTERS = 0.03
 """Of the aim: the share of a mean from which a mode counts."""
 SOFT = 4.0
@@ -49,20 +50,20 @@ def tilted_modes(density: Density, tilt: Function, starts: Modes) -> Modes | Non
 
     One on a jump or a kink of the function counts if the product falls away on all sides.
     """
-    tilted = Reweighted(density, tilt)
-
-    def are_bounded(modes: Modes) -> np.ndarray:
-        reach = EXTENT * modes.cov_sqrt * ~modes.smooth[:, None, None]
-        return (tilt(around(density, modes.point, np.dstack([-reach, reach]))) < MOST_GAIN).all(1)
-
-    found = newton(tilted, starts)
-    best = found.log_density.argmax()
-    if not found.smooth[best] and tilt(found.point[best, :, None])[0] < MOST_GAIN:
-        found = maximise(tilted, starts)
-    else:
-        found = found.take(found.smooth | (np.arange(len(found.smooth)) == best))
-    sound = are_bounded(found)
-    return found.take(sound) if sound[found.log_density.argmax()] else None
+    found = newton(tilted := Reweighted(density, tilt), starts)
+    bounded = tilt(found.point.T) < MOST_GAIN
+    if not bounded[best := found.log_density.argmax()]:
+        return None
+    smooth, rough = found.take(bounded & found.smooth), found.take(bounded & ~found.smooth)
+    if not len(rough.problem):
+        return smooth
+    # Newton's stencil has shrunk at the jump, and no longer shows the shape.
+    rough = rough.take(rough.log_density.argmax(keepdims=True))
+    rough = cross_entropy(tilted, Modes.starts(rough.problem, rough.point, starts.cov_sqrt[:1]))
+    ends = around(density, rough.point, EXTENT * np.dstack([-rough.cov_sqrt, rough.cov_sqrt]))
+    if (tilt(ends) < MOST_GAIN).all():
+        return join([rough, smooth])
+    return smooth if found.smooth[best] else None
 
 
 def margin(aim: float) -> float:
@@ -77,10 +78,14 @@ class IntegrandModes:
     log_mass: float
     """That of the posterior, in the units of `Modes.log_mass`."""
 
+    @property
+    def _reach(self) -> float:
+        return REACH + REACH_PER_AXIS * len(self.density.axes)
+
     @cached_property
     def _scanned(self) -> Scan:
         points, logs = scan(self.density, np.zeros(1, int), SCAN)
-        visible = logs[0] - self.log_peak > -WITHIN_REACH - MOST_GAIN
+        visible = logs[0] - self.log_peak > -self._reach - MOST_GAIN
         visible[logs[0].argmax()] = True
         sound = self.density.rounding(points[:, 0, visible]) < USABLE_ROUNDING
         if sound.any():  # a point that rounding alone has raised would outrank every true mode
@@ -91,7 +96,7 @@ class IntegrandModes:
         """The log products (k, n) of k functions on the scan, or -inf where they hide nothing."""
         points, logs = self._scanned
         gain = np.log(np.abs(function(points)) / sizes[:, None])
-        steep = (gain > STEEP) & (gain < MOST_GAIN) & (logs + gain > -WITHIN_REACH)
+        steep = (gain > STEEP) & (gain < MOST_GAIN) & (logs + gain > -self._reach)
         return np.where(steep, logs + gain, -np.inf)
 
     def _suspects(self, function: Function, sizes: np.ndarray) -> np.ndarray:
