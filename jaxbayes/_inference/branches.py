@@ -71,22 +71,21 @@ def means(
             return quantities(rare)(at) - quantities(usual)(at)
 
         if rare.varies or usual.varies:
-            return solution.within(event, difference)
+            return solution.within(event, difference, seen)
         (mass, error), step = solution.probability(event), difference(solution.bulk[:, :1])[:, 0]
         return Estimate(step * mass, np.abs(step) * error)
 
-    parts, usual = [], x
+    if not rare_branches(fitted, x, every):
+        return None
+    points, weights = solution.sketch
+    parts, usual, seen = [], x, np.abs(quantities(x)(points)) @ weights
     while branches := rare_branches(fitted, usual, every):
         rare, usual = branches[0].sides(usual)
         parts.append(correction(branches[0].condition.margin(), rare, usual))
-    if not parts:
-        return None
     value, error = np.sum([*parts, solution.expect(quantities(usual))], axis=0)
     if not np.isfinite(value).all():
         return None
-    points, weights = solution.sketch
-    size = np.maximum(np.abs(value), np.abs(quantities(x)(points)) @ weights)
-    if (error <= CANCELLED * fitted.aim * size).all():
+    if (error <= CANCELLED * fitted.aim * np.maximum(np.abs(value), seen)).all():
         return Estimate(value, error)
     # The one integral is the better only where the parts show that it has missed nothing.
     plain = solution.expect(quantities(x))

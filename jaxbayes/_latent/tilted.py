@@ -30,6 +30,7 @@ from jaxbayes._numerics.samples import resample
 from jaxbayes._search.integrand_modes import (
     AFFORDABLE,
     MOST_SUSPECTS,
+    STEEP,
     TYPICAL,
     IntegrandModes,
     log_tilt,
@@ -41,8 +42,8 @@ BUDGET = 1e9
 """Nanoseconds for the grids of one mean."""
 SCATTER = np.array([0.5, 1.5, 3.0])
 """The conditional sds to either side at which the latent variables show a function's size."""
-ROUGH = 3e-2
-"""The error, as a share of its size, past which a sum across a jump has missed more than that."""
+ROUGH = 3e-3
+"""The error, as a share of its size, past which a sum across a jump rests on a few far points."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,9 +140,12 @@ class TiltedMeans:
         if found is None:
             return None
         modes = significant(distinct(found, MOST_MODES), margin(self.aim))
+        tilt = log_tilt(of_theta, size)
         if smooth and modes.smooth.all():
-            return self._on_grids(of_theta, log_tilt(of_theta, size), modes)
-        return self._sampled(function, size, modes) if remote or not smooth else None
+            return self._on_grids(of_theta, tilt, modes)
+        if remote or not smooth or (tilt(modes.point.T) > STEEP).any():
+            return self._sampled(function, size, modes)
+        return None
 
     def _sampled(self, function: Function, size: float, modes: Modes) -> Estimate | None:
         from jaxbayes._latent import remote

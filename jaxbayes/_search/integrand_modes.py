@@ -13,7 +13,7 @@ import numpy as np
 from jaxbayes._core.density import Density, Function, rows_of
 from jaxbayes._core.views import Reweighted
 from jaxbayes._search.cross_entropy import cross_entropy
-from jaxbayes._search.modes import USABLE_ROUNDING, Modes, join
+from jaxbayes._search.modes import MOST_MODES, USABLE_ROUNDING, Modes, distinct, join
 from jaxbayes._search.newton import around, newton
 from jaxbayes._search.scan import FIRST_STEP, Scan, scan
 
@@ -25,6 +25,8 @@ TYPICAL = 64
 """The nodes that show the typical size of a function."""
 STEEP = 14.0
 """Nats above its typical size at which a function makes up for a mode that a search dropped."""
+BAND = 10.0
+"""Nats of a function's size, by which the points of the scan are grouped."""
 REACH, REACH_PER_AXIS = 30.0, 10.0
 """Nats by which the product at the best point of the scan may lie below the posterior's peak, and
 yet lead to a mode that matters. The scan is sparser with each axis."""
@@ -58,12 +60,13 @@ def tilted_modes(density: Density, tilt: Function, starts: Modes) -> Modes | Non
     if not len(rough.problem):
         return smooth
     # Newton's stencil has shrunk at the jump, and no longer shows the shape.
-    rough = rough.take(rough.log_density.argmax(keepdims=True))
-    rough = cross_entropy(tilted, Modes.starts(rough.problem, rough.point, starts.cov_sqrt[:1]))
+    wide = starts.cov_sqrt[0 * rough.problem]
+    rough = cross_entropy(tilted, Modes.starts(rough.problem, rough.point, wide))
     ends = around(density, rough.point, EXTENT * np.dstack([-rough.cov_sqrt, rough.cov_sqrt]))
-    if (tilt(ends) < MOST_GAIN).all():
-        return join([rough, smooth])
-    return smooth if found.smooth[best] else None
+    bounded = (tilt(ends) < MOST_GAIN).all(axis=1)
+    if not (found.smooth[best] or bounded[rough.log_density.argmax()]):
+        return None
+    return distinct(join([rough.take(bounded), smooth]), MOST_MODES)
 
 
 def margin(aim: float) -> float:
@@ -109,7 +112,11 @@ class IntegrandModes:
         """The modes of the density under the tilt of one function, from the scan and from other
         starts. None says that it may rise for ever."""
         heights, tilt = self._heights(function, np.array([size]))[0], log_tilt(function, size)
-        best = np.argsort(-heights)[: min(STARTS, np.isfinite(heights).sum())]
+        order = np.argsort(-heights)[: np.isfinite(heights).sum()]
+        # The highest may all lead back to the bulk, so each band of gain gives a start too.
+        bands = (heights[order] - self._scanned.log_density[order]) // BAND
+        leaders = np.sort(np.unique(bands, return_index=True)[1])
+        best = np.union1d(order[:STARTS], order[leaders[: STARTS + 1]])
         steps = np.tile(FIRST_STEP * np.diag(self.density.prior_box()[1][:, 0]), (len(best), 1, 1))
         starts = Modes.starts(0 * best, self._scanned.points[:, best].T, steps)
         return tilted_modes(self.density, tilt, join([starts, *others]))

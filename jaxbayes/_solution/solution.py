@@ -477,8 +477,11 @@ class Solution:
         return float(mass) if error <= SOUND_TAIL * mass else None
 
     @ignore_fp_errors
-    def within(self, event: Function, function: Function) -> Estimate:
-        """The means of k quantities that count as zero outside an event, or NaN at a pole."""
+    def within(self, event: Function, function: Function, rest: np.ndarray) -> Estimate:
+        """The means of k quantities that count as zero outside an event, or NaN at a pole.
+
+        Each will be added to a mean of about the size ``rest``.
+        """
         if (verdicts := self._examined(function, False, tails=False)[0]).any():
             return Estimate(verdicts * np.nan, 0 * verdicts)
         (value, error), inside = self.rule.restrict(event, function), inside_only(event, function)
@@ -486,7 +489,7 @@ class Solution:
             more, tails = failures.on_means(self.rule.density, self.failures, self.bulk, inside)
             value, error = value + tails, error + more
         # The nodes for an event miss a remote mode. A floor gives its search a size to go by.
-        floor = np.append(1, np.abs(function(self.bulk)).mean(axis=1))
+        floor = np.append(1, np.fmax(rest + np.abs(value[1:]), LEAST_FLOOR))
 
         def floored(points: np.ndarray) -> np.ndarray:
             return (inside(points).T + floor).T

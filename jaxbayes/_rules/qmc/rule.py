@@ -259,8 +259,8 @@ class ImportanceRule(Rule):
         """
         proposal = self.sample.proposal
         for k, modes in self._remote_modes(sums.integrand.function).items():
-            component = Proposal.on_modes(self.density, modes).fitted[0]
-            proposal = proposal.with_component(component, settings.JOINED_SHARE)
+            for component in Proposal.on_modes(self.density, modes).fitted:
+                proposal = proposal.with_component(component, settings.JOINED_SHARE)
             sums.divergent[:, k] = 0
         return proposal
 
