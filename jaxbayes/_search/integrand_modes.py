@@ -63,10 +63,10 @@ def tilted_modes(density: Density, tilt: Function, starts: Modes) -> Modes | Non
     wide = starts.cov_sqrt[0 * rough.problem]
     rough = cross_entropy(tilted, Modes.starts(rough.problem, rough.point, wide))
     ends = around(density, rough.point, EXTENT * np.dstack([-rough.cov_sqrt, rough.cov_sqrt]))
-    bounded = (tilt(ends) < MOST_GAIN).all(axis=1)
-    if not (found.smooth[best] or bounded[rough.log_density.argmax()]):
+    enclosed = np.all(tilt(ends) < MOST_GAIN, axis=1)
+    if not (found.smooth[best] or enclosed[rough.log_density.argmax()]):
         return None
-    return distinct(join([rough.take(bounded), smooth]), MOST_MODES)
+    return distinct(join([rough.take(enclosed), smooth]), MOST_MODES)
 
 
 def margin(aim: float) -> float:
