@@ -11,7 +11,8 @@ from jaxbayes._backend.opaque_calls import TILE, remembering
 from jaxbayes._core import progress
 from jaxbayes._core.density import Function, member_of
 from jaxbayes._ir import shapes
-from jaxbayes._ir.evaluate import Evaluator, Inputs
+from jaxbayes._ir.evaluate import Inputs
+from jaxbayes._ir.lazy import LazyEvaluator
 from jaxbayes._ir.node import FLOAT, Node, const, node, walk
 from jaxbayes._ir.ops import ELEMENTWISE
 from jaxbayes._ir.passes.elements import Picker
@@ -46,7 +47,7 @@ class Elements:
         self._columns: dict[Node, np.ndarray] = {}
         problem, at = np.divmod(np.arange(self.count), max(x.size, 1))
         scalar = Picker(inputs, self._column, problem)(x, at) if x.size else const(0.0)
-        self._evaluate = Evaluator([scalar], semantics=remembering)
+        self._evaluate = LazyEvaluator([scalar], remembering)
         opaque = [y.params[0] for y in walk([scalar]) if y.op == "opaque"]
         self._has_loop = any(y.has_limit for y in opaque)
         costly = self._has_loop or sum(y.spec.cost for y in walk([scalar]) if y.args) > _COSTLY_NS
