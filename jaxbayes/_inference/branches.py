@@ -7,6 +7,9 @@ Let f equal g on a rare event A, and h elsewhere. Then
 The first mean has no such branch. The second is an integral over an event, which gets a search and
 nodes of its own, and so keeps its relative accuracy however rare the event is. The branches of h
 are taken out in the same way, one after another.
+
+Where h is huge on A, the two means cancel. Then only f clipped to the values that g and h take in
+the bulk is taken apart, and what the clipping removed joins the first mean.
 """
 
 from collections.abc import Callable
@@ -30,6 +33,8 @@ NO_VOLUME = 1e-12
 """An exact equality that no node meets has no volume in which a rule could place any."""
 CANCELLED = 10.0
 """Parts whose errors sum to more than this many aims have cancelled each other."""
+
+Values = Callable[[Expression], Function]
 
 
 def rare_branches(fitted: FittedModel, x: Expression, every: bool = False) -> list[Branch]:
@@ -66,28 +71,38 @@ def means(
         # One side of a branch may have no value where the other is taken.
         return lambda at: np.nan_to_num(columns(y(at)), posinf=np.inf, neginf=-np.inf)
 
-    def correction(event: Expression, rare: Expression, usual: Expression) -> Estimate:
+    def correction(event: Expression, rare: Expression, usual: Expression, of: Values) -> Estimate:
         def difference(at: np.ndarray) -> np.ndarray:
-            return quantities(rare)(at) - quantities(usual)(at)
+            return of(rare)(at) - of(usual)(at)
 
         if rare.varies or usual.varies:
             return solution.within(event, difference, seen)
         (mass, error), step = solution.probability(event), difference(solution.bulk[:, :1])[:, 0]
         return Estimate(step * mass, np.abs(step) * error)
 
-    if not rare_branches(fitted, x, every):
-        return None
-    points, weights = solution.sketch
-    parts, usual, seen = [], x, np.abs(quantities(x)(points)) @ weights
+    def by_parts(of: Values, rest: Function) -> Estimate:
+        parts = [correction(*step, of) for step in steps]
+        return Estimate(*np.sum([*parts, solution.expect(rest)], axis=0))
+
+    def clipped(y: Expression) -> Function:
+        return lambda at: quantities(y)(at).T.clip(low, high).T
+
+    steps, usual = [], x
     while branches := rare_branches(fitted, usual, every):
         rare, usual = branches[0].sides(usual)
-        parts.append(correction(branches[0].condition.margin(), rare, usual))
-    value, error = np.sum([*parts, solution.expect(quantities(usual))], axis=0)
+        steps.append((branches[0].condition.margin(), rare, usual))
+    if not steps:
+        return None
+    points, weights = solution.sketch
+    seen = np.abs(quantities(x)(points)) @ weights
+    value, error = whole = by_parts(quantities, quantities(usual))
     if not np.isfinite(value).all():
         return None
     if (error <= CANCELLED * fitted.aim * np.maximum(np.abs(value), seen)).all():
-        return Estimate(value, error)
-    # The one integral is the better only where the parts show that it has missed nothing.
-    plain = solution.expect(quantities(x))
-    better = (plain.error < error) & (np.abs(plain.value - value) <= error)
-    return Estimate(*np.where(better, plain, (value, error)))
+        return whole
+    sides = np.hstack([quantities(y)(points) for step in steps for y in step[1:]])
+    low, high = sides.min(axis=1), sides.max(axis=1)
+    other = by_parts(clipped, lambda at: quantities(x)(at) - clipped(x)(at) + clipped(usual)(at))
+    # That is the better only where the first parts show that it has missed nothing.
+    better = (other.error < error) & (np.abs(other.value - value) <= error + other.error)
+    return Estimate(*np.where(better, other, whole))

@@ -11,7 +11,7 @@ from jaxbayes._core.density import Function, project
 from jaxbayes._latent.joint import JointPosterior
 from jaxbayes._numerics.samples import resample
 
-ORIGINS, OFFSETS = 12, np.linspace(-4, 4, 65)
+ORIGINS, OFFSETS = 12, np.linspace(-6, 6, 97)
 """The nodes through which each axis of the grid is scanned, and the places, in sds."""
 SIDE, RATIO = 6, 8.0
 """How many places away the other second differences are, and how many times smaller."""

@@ -89,6 +89,7 @@ def moments(seed, name):
         (1, "kink", nullcontext),
         (31, "low noise", nullcontext),
         (9, "low noise", nullcontext),
+        (18, "low noise", nullcontext),
         (1, "shallow", nullcontext),
         (10, "doubled if shallow", nullcontext),
         (2, "shallow", ordinary_rules),
