@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import jax
@@ -42,6 +43,8 @@ _REPAYS_NS = 10_000_000
 """A call that would take longer than this in small tiles gets large ones."""
 _THREAD_NS, _SHARED_NS = 100_000, 1_000_000
 """A tile, or an entire call, with less work than this is not worth handing to other threads."""
+_TASK_NS = 10_000_000
+"""The work that a thread is handed at once."""
 _TILE_ELEMENTS = 1 << 20
 """The most elements in any one array of a tile, which bounds memory."""
 _LINE, _LONG_LINE = 16, 64
@@ -253,6 +256,10 @@ class Runner:
         def result(item: int) -> np.ndarray:
             return np.asarray(self._run(tile, job(item)))
 
+        def results(some: Sequence[int]) -> list[np.ndarray]:
+            """All are started before any is read, so that the core never waits for Python."""
+            return list(map(np.asarray, [self._run(tile, job(item)) for item in some]))
+
         work = points * self._cost
         slight = self._on_host and (work < _THREAD_NS or work * len(items) < _SHARED_NS)
         if slight or len(items) < 2 or (self._on_host and self.workers == 1):
@@ -264,8 +271,11 @@ class Runner:
             yield from map(np.asarray, _ahead(started, _TILES_AHEAD))
         else:
             self._arrays(None)  # moved here, as threads would each move a copy
-            futures = (_pool(os.getpid()).submit(result, item) for item in items)
-            yield from (future.result() for future in _ahead(futures, _TILES_AHEAD * CORES))
+            tasks = min(len(items), CORES * math.ceil(work * len(items) / (CORES * _TASK_NS)))
+            ends = [len(items) * i // tasks for i in range(tasks + 1)]
+            futures = (_pool(os.getpid()).submit(results, items[a:b]) for a, b in pairwise(ends))
+            for future in _ahead(futures, _TILES_AHEAD * CORES):
+                yield from future.result()
 
     def _sharded(
         self, tile: Tile, job: Callable[[int], Job], items: Sequence[int], mesh: Mesh
