@@ -2,9 +2,10 @@
 
 Every call of compiled code goes through `Runner`. A kernel has a small tile, for searches, and a
 large one that is compiled only for a call long enough to repay it. From three axes on, every fit
-would need both, so it has one of a medium size instead. On an accelerator it has a few sizes, of
-which a call takes the quickest. The choice depends on the call alone, so the same call always gives
-the same numbers. The constants here change times, not answers.
+would need both, so it has one of a medium size instead, and a costly kernel loops over a stack of
+those within one call. On an accelerator it has a few sizes, of which a call takes the quickest. The
+choice depends on the call alone, so the same call always gives the same numbers. The constants here
+change times, not answers.
 """
 
 import math
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh
 
 from jaxbayes._backend.devices import AXIS, Devices, place, sharding
@@ -31,14 +33,18 @@ from jaxbayes._ir.node import Node, walk
 from jaxbayes._ir.special import broadcast_to
 from jaxbayes._ir.tables import padded
 from jaxbayes._jax.compiler import COMPILING, compile_function, default_device
+from jaxbayes._numerics.arrays import even_size
 from jaxbayes._numerics.blas import single_blas_thread
 
 _CALL_NS = 15_000
 """The overhead of one call of compiled code."""
-_SMALL_NS, _MEDIUM_NS, _LARGE_NS = 50_000, 800_000, 2_000_000
+_SMALL_NS, _MEDIUM_NS, _LARGE_NS = 50_000, 600_000, 2_000_000
 """The work in each tile."""
 _SMALL_POINTS, _MEDIUM_POINTS, _LARGE_POINTS = (32, 512), (128, 4096), (512, 8192)
 """The fewest points of each tile, which fill the vector units, and the most, which fit a cache."""
+_STACK, _STACKED_NS = 16, 1500
+"""The most medium tiles in one call, and the cost of a point from which a fit repays the time that
+their loop takes to compile."""
 _REPAYS_NS = 10_000_000
 """A call that would take longer than this in small tiles gets large ones."""
 _THREAD_NS, _SHARED_NS = 100_000, 1_000_000
@@ -62,12 +68,13 @@ _RESIDENT_ELEMENTS = 4096
 """On a CPU, a smaller array is passed with each call more quickly than it is placed."""
 _TILES_AHEAD = 4
 """The tiles that wait for each thread or accelerator, which bounds the memory of their results."""
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     # Tiles run on threads of their own, so XLA sharing out each step would only add waits.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_parallel_codegen_split_count": CORES,
 }
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 Started = TypeVar("Started")
 Tile = Callable[..., Any]
@@ -83,6 +90,17 @@ def _tile(vectorised: bool, output: Node, on_host: bool, points: Any, *data: Any
 
 
 _small_tile, _large_tile = partial(_tile, False), partial(_tile, True)
+
+
+def _medium_tiles(output: Node, on_host: bool, points: Any, count: Any, *data: Any) -> Any:
+    """The first ``count`` of a stack of tiles. The others cost nothing."""
+
+    def step(i: Any, results: Any) -> Any:
+        tile = lax.dynamic_index_in_dim(points, i, 0, False, allow_negative_indices=False)
+        result = _large_tile(output, on_host, tile, *data)
+        return lax.dynamic_update_index_in_dim(results, result, i, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, count, step, lax.full((len(points), *points.shape[2:]), 0.0, float))
 
 
 @lru_cache(maxsize=128)
@@ -305,6 +323,8 @@ class Runner:
 
     def _single(self, points: np.ndarray) -> np.ndarray:
         d, count = points.shape
+        if self._on_host and d >= FEW and self._padded_cost > _STACKED_NS:
+            return self._in_stacks(points)
         tile, size = self._tile_for(count, self._is_long(count), d >= FEW)
 
         def job(start: int) -> Job:
@@ -318,6 +338,24 @@ class Runner:
         starts, out = range(0, count, size), np.empty(count)
         for start, result in zip(starts, self.map(tile, job, starts, size)):
             out[start : start + size] = result[0, : count - start]
+        return out
+
+    def _in_stacks(self, points: np.ndarray) -> np.ndarray:
+        (d, count), size = points.shape, self._medium
+        tiles, workers = -(-count // size), self.workers if count * self._cost > _SHARED_NS else 1
+        step = size * even_size(tiles, _STACK, workers)
+
+        def job(start: int) -> Job:
+            part, stack = points[:, start : start + step], np.empty((_STACK, d, 1, size))
+            whole, rest = divmod(part.shape[1], size)
+            stack[:whole, :, 0] = part[:, : whole * size].reshape(d, whole, size).swapaxes(0, 1)
+            if rest:
+                stack[whole, :, 0, :rest], stack[whole, :, 0, rest:] = part[:, -rest:], part[:, -1:]
+            return stack, np.array(whole + bool(rest)), None
+
+        starts, out = range(0, count, step), np.empty(count)
+        for start, result in zip(starts, self.map(_medium_tiles, job, starts, step)):
+            out[start : start + step] = result.ravel()[: min(step, count - start)]
         return out
 
     def _batch(self, points: np.ndarray, which: np.ndarray) -> np.ndarray:

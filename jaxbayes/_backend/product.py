@@ -17,6 +17,7 @@ from jaxbayes._backend.lower import Emitter
 from jaxbayes._core.density import LOG_ZERO
 from jaxbayes._ir.node import Node
 from jaxbayes._ir.special import broadcast_to
+from jaxbayes._numerics.arrays import even_size
 
 _TILE = 1 << 17
 """Nodes in a tile: enough to hide a call, while their accumulators stay in a core's cache."""
@@ -60,12 +61,6 @@ def _reduction(separate: bool, sampled: int) -> Tile:
     return tile
 
 
-def _even(total: int, most: int, parts: int = 1) -> int:
-    """The size, up to `most`, that cuts a total evenly into a multiple of `parts` pieces."""
-    pieces = -(-total // (max(most, 1) * parts)) * parts
-    return -(-total // pieces)
-
-
 def _padded(values: np.ndarray, length: int) -> np.ndarray:
     """Coordinates ``(k, n)`` as ``(k + 1, length)``, whose last row marks the padding."""
     k, n = values.shape
@@ -86,10 +81,10 @@ def product_sums(
     *others, last = axes
     shape = tuple(map(len, others))
     count, tile = math.prod(shape), min(runner.most_points, _TILE * runner.scale)
-    width = _even(len(last), tile // min(count, _LEAST_LINES))
+    width = even_size(len(last), tile // min(count, _LEAST_LINES))
     width += -width % _LANES if width > _LANES else 0
     across = -(-len(last) // width)
-    height = _even(count, tile // width, runner.workers if across == 1 else 1)
+    height = even_size(count, tile // width, runner.workers if across == 1 else 1)
     sampled = min(_SAMPLED_LINES, height) if across == 1 else 0
 
     def job(number: int) -> Job:

@@ -26,3 +26,9 @@ def blocks(count: int, most: int = 256, each: int = 1) -> list[np.ndarray]:
     """
     size = max(1, most // max(each, 1))
     return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def even_size(total: int, most: int, parts: int = 1) -> int:
+    """The size, up to `most`, that cuts a total evenly into a multiple of `parts` pieces."""
+    pieces = -(-total // (max(most, 1) * parts)) * parts
+    return -(-total // pieces)
