@@ -38,13 +38,15 @@ from jaxbayes._numerics.blas import single_blas_thread
 
 _CALL_NS = 15_000
 """The overhead of one call of compiled code."""
-_SMALL_NS, _MEDIUM_NS, _LARGE_NS = 50_000, 600_000, 2_000_000
+_SMALL_NS, _MEDIUM_NS, _LARGE_NS = 50_000, 800_000, 2_000_000
 """The work in each tile."""
 _SMALL_POINTS, _MEDIUM_POINTS, _LARGE_POINTS = (32, 512), (128, 4096), (512, 8192)
 """The fewest points of each tile, which fill the vector units, and the most, which fit a cache."""
-_STACK, _STACKED_NS = 16, 1500
+_STACK, _STACKED_NS = 16, 1000
 """The most medium tiles in one call, and the cost of a point from which a fit repays the time that
 their loop takes to compile."""
+_BESIDE_ROWS = 0.2
+"""Work outside the row sums with a smaller share of the cost does not repay being vectorised."""
 _REPAYS_NS = 10_000_000
 """A call that would take longer than this in small tiles gets large ones."""
 _THREAD_NS, _SHARED_NS = 100_000, 1_000_000
@@ -92,15 +94,21 @@ def _tile(vectorised: bool, output: Node, on_host: bool, points: Any, *data: Any
 _small_tile, _large_tile = partial(_tile, False), partial(_tile, True)
 
 
-def _medium_tiles(output: Node, on_host: bool, points: Any, count: Any, *data: Any) -> Any:
-    """The first ``count`` of a stack of tiles. The others cost nothing."""
+@cache
+def _stacked(tile: Tile) -> Tile:
+    """A loop over the first ``count`` of a stack of tiles. The others cost nothing."""
 
-    def step(i: Any, results: Any) -> Any:
-        tile = lax.dynamic_index_in_dim(points, i, 0, False, allow_negative_indices=False)
-        result = _large_tile(output, on_host, tile, *data)
-        return lax.dynamic_update_index_in_dim(results, result, i, 0, allow_negative_indices=False)
+    def tiles(output: Node, on_host: bool, stack: Any, count: Any, *data: Any) -> Any:
+        def step(i: Any, results: Any) -> Any:
+            points = lax.dynamic_index_in_dim(stack, i, 0, False, allow_negative_indices=False)
+            result = tile(output, on_host, points, *data)
+            return lax.dynamic_update_index_in_dim(
+                results, result, i, 0, allow_negative_indices=False
+            )
 
-    return lax.fori_loop(0, count, step, lax.full((len(points), *points.shape[2:]), 0.0, float))
+        return lax.fori_loop(0, count, step, lax.full((len(stack), *stack.shape[2:]), 0.0, float))
+
+    return tiles
 
 
 @lru_cache(maxsize=128)
@@ -194,7 +202,8 @@ class Runner:
         """The tile and its size for so many points. A CPU's may be the ``medium`` one, and is
         otherwise the large one if ``is_long``."""
         if self._on_host and medium:
-            return _large_tile, self._medium
+            is_mostly_rows = self.staged.kernel.cost < _BESIDE_ROWS * self._padded_cost
+            return _small_tile if is_mostly_rows else _large_tile, self._medium
         if self._on_host:
             return (_large_tile, self._large) if is_long else (_small_tile, self._small)
 
@@ -323,9 +332,9 @@ class Runner:
 
     def _single(self, points: np.ndarray) -> np.ndarray:
         d, count = points.shape
-        if self._on_host and d >= FEW and self._padded_cost > _STACKED_NS:
-            return self._in_stacks(points)
         tile, size = self._tile_for(count, self._is_long(count), d >= FEW)
+        if self._on_host and d >= FEW and self._padded_cost > _STACKED_NS:
+            return self._in_stacks(points, _stacked(tile), size)
 
         def job(start: int) -> Job:
             part = points[:, None, start : start + size]
@@ -340,8 +349,8 @@ class Runner:
             out[start : start + size] = result[0, : count - start]
         return out
 
-    def _in_stacks(self, points: np.ndarray) -> np.ndarray:
-        (d, count), size = points.shape, self._medium
+    def _in_stacks(self, points: np.ndarray, tile: Tile, size: int) -> np.ndarray:
+        d, count = points.shape
         tiles, workers = -(-count // size), self.workers if count * self._cost > _SHARED_NS else 1
         step = size * even_size(tiles, _STACK, workers)
 
@@ -354,7 +363,7 @@ class Runner:
             return stack, np.array(whole + bool(rest)), None
 
         starts, out = range(0, count, step), np.empty(count)
-        for start, result in zip(starts, self.map(_medium_tiles, job, starts, step)):
+        for start, result in zip(starts, self.map(tile, job, starts, step)):
             out[start : start + step] = result.ravel()[: min(step, count - start)]
         return out
 

@@ -5,6 +5,7 @@ then one elementwise pass, which XLA vectorises, and its length is a run-time va
 would have to ask the host at each step whether to go on, so there it runs over the padding too.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,13 +17,13 @@ from jax import lax
 from jaxbayes._ir import special
 from jaxbayes._ir.arrays import batch_shape
 from jaxbayes._ir.evaluate import Interpreter, coordinates
-from jaxbayes._ir.node import BOOL, Node, walk
+from jaxbayes._ir.node import BOOL, FLOAT, Node, walk
 from jaxbayes._ir.ops import ELEMENTWISE
 from jaxbayes._ir.special import broadcast_to, where
 
-_STEP_TERMS = 4096
+_STEP_TERMS = 2048
 """Rows times points in one step of a row sum: enough to hide the loop, and within the cache."""
-_SEPARATED_TERMS = 8 * _STEP_TERMS
+_SEPARATED_TERMS = 16 * _STEP_TERMS
 """A step with `separate` is quicker and has more overhead, so it is made longer."""
 _ACCELERATOR_TERMS = 1 << 25
 """On an accelerator each step is a launch, and is reduced at once so that it is never stored."""
@@ -32,6 +33,8 @@ _SAFE_EXPONENT = 350.0
 """Two exponentials of no more than this have a product that neither overflows nor underflows."""
 _SUM_DEPTH = 16
 """A sum that is nested deeper is not separated, which bounds the time of a trace."""
+_LONG_RUN = 7
+"""So many operations, as in a linear predictor of four terms, cost more to repeat than to store."""
 
 Values = dict[Node, Any]
 
@@ -39,7 +42,7 @@ Values = dict[Node, Any]
 class Emitter:
     """Emits a kernel, reading its leaves from arguments; `points` is indexed by coordinate.
 
-    With `vectorised`, logarithms are the polynomials of `special`, as they always are in a row
+    With `vectorised`, functions are the polynomials of `special`, as they always are in a row
     sum. With `separate`, exp(a + b) becomes exp(a) exp(b) where a and b lie along different batch
     axes, so that a product grid has no exponential in its inner loop. `unsafe` then says whether
     that overflowed anywhere, in which case the result must not be used.
@@ -59,7 +62,7 @@ class Emitter:
         self.unsafe: Any = False
 
     def __call__(self, output: Node) -> Any:
-        return self._emit([output], self._leaf, self._vectorised, False)[0]
+        return self._emit([output], self._leaf, self._vectorised, False, {})[0]
 
     def _leaf(self, x: Node) -> Any:
         i = x.params[0]
@@ -76,7 +79,12 @@ class Emitter:
         return lax.ne(value, 0.0) if x.dtype == BOOL else value
 
     def _emit(
-        self, outputs: Sequence[Node], leaf: Callable[[Node], Any], vectorised: bool, separate: bool
+        self,
+        outputs: Sequence[Node],
+        leaf: Callable[[Node], Any],
+        vectorised: bool,
+        separate: bool,
+        divisors: Values,
     ) -> list[Any]:
         seen: Values = {}
 
@@ -86,7 +94,8 @@ class Emitter:
                 if (apart := _separated(x, seen)) is not None:
                     return apart
             if x.op in ELEMENTWISE:
-                return ((vectorised and x.spec.vectorised) or x.spec.jax)(*_aligned(args))
+                value = ((vectorised and x.spec.vectorised) or x.spec.jax)(*_aligned(args))
+                return lax.div(value, divisors[x]) if x in divisors else value
             if x.op == "rowsum":
                 length = self._scalars[x.args[0].params[1]].max().astype(int)
                 totals = self._rowsum(x.params, length, *map(_batched, args))
@@ -107,6 +116,9 @@ class Emitter:
         separate = self._separate and not any(
             x.dtype == BOOL and x.args and x.op not in ("eq", "not") for x in walk(bodies)
         )
+        # XLA repeats arithmetic for each use, but stores a quotient. It cannot see that this is 1.
+        shared = _shared_arithmetic(bodies) if self._on_host and not separate else []
+        ones = dict.fromkeys(shared, lax.min(length + 1.0, 1.0)) if shared else {}
 
         def step(i: Any, totals: list[Any]) -> list[Any]:
             part = lax.dynamic_slice_in_dim(table, i * rows, rows, 1, allow_negative_indices=False)
@@ -117,7 +129,7 @@ class Emitter:
 
             return [
                 lax.add(*_aligned([total, terms if self._on_host else terms.sum(axis=0)]))
-                for total, terms in zip(totals, self._emit(bodies, leaf, True, separate))
+                for total, terms in zip(totals, self._emit(bodies, leaf, True, separate, ones))
             ]
 
         steps = lax.div(length + (rows - 1), rows) if self._on_host else capacity // rows
@@ -126,6 +138,19 @@ class Emitter:
         for total in totals if separate else ():
             self.unsafe |= jnp.isnan(total.sum())
         return totals
+
+
+def _shared_arithmetic(bodies: Sequence[Node]) -> list[Node]:
+    """The results of long runs of cheap operations that have several uses."""
+    nodes, shared, runs = walk(bodies), [], dict[Node, set[Node]]()
+    uses = Counter(arg for x in nodes for arg in set(x.args))
+    for x in nodes:
+        is_cheap = x.args and x.spec.cost < ELEMENTWISE["div"].cost
+        runs[x] = {x}.union(*(runs[arg] for arg in x.args)) if is_cheap else set()
+        if len(runs[x]) >= _LONG_RUN and uses[x] > 1 and x.dtype == FLOAT:
+            shared.append(x)
+            runs[x] = set()
+    return shared
 
 
 def _batched(value: Any) -> Any:

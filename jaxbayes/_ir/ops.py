@@ -221,18 +221,33 @@ ELEMENTWISE: dict[str, Op] = {
     "rint": Op(np.rint, jnp.rint, 0.05, **_STEP),
     "rem": Op(np.fmod, lax.rem, 5, rounds="unless integers"),
     # Exponentials and logarithms.
-    "exp": Op(np.exp, lax.exp, 0.5, bounds=bounds.exp, leaves_range=True, **_CONVEX),
+    "exp": Op(
+        np.exp,
+        lax.exp,
+        0.5,
+        vectorised=special.exp,
+        bounds=bounds.exp,
+        leaves_range=True,
+        **_CONVEX,
+    ),
     "expm1": Op(np.expm1, lax.expm1, 1, bounds=bounds.expm1, **_CONVEX),
     "log": Op(np.log, lax.log, 1, vectorised=special.log, domain=(_NOT_NEGATIVE,), **_CONCAVE),
     "log1p": Op(
         np.log1p, lax.log1p, 1, vectorised=special.log1p, domain=((-1.0, math.inf),), **_CONCAVE
     ),
-    "logistic": Op(lambda z: 1 / (1 + np.exp(-z)), lax.logistic, 0.7, bounds=_PROBABILITY, **_TAIL),
+    "logistic": Op(
+        lambda z: 1 / (1 + np.exp(-z)),
+        lax.logistic,
+        0.7,
+        vectorised=special.logistic,
+        bounds=_PROBABILITY,
+        **_TAIL,
+    ),
     "softplus": Op(
         lambda z: np.maximum(z, 0.0) + np.log1p(np.exp(-np.abs(z))),
-        partial(special.softplus, lax.log1p),
+        partial(special.softplus, special.softplus_tail),
         1.5,
-        vectorised=partial(special.softplus, special.log1p_unit),
+        vectorised=partial(special.softplus, special.vectorised_softplus_tail),
         bounds=within(TINY, math.inf),
         leaves_range=True,
         **_CONVEX,
@@ -240,15 +255,15 @@ ELEMENTWISE: dict[str, Op] = {
     # softplus(z) - max(z, 0).
     "softplus_tail": Op(
         lambda z: np.log1p(np.exp(-np.abs(z))),
-        partial(special.softplus_tail, lax.log1p),
+        special.softplus_tail,
         1,
-        vectorised=partial(special.softplus_tail, special.log1p_unit),
+        vectorised=special.vectorised_softplus_tail,
     ),
     "logaddexp": Op(
         np.logaddexp,
-        partial(special.logaddexp, lax.log1p),
+        partial(special.logaddexp, special.softplus_tail),
         1.5,
-        vectorised=partial(special.logaddexp, special.log1p_unit),
+        vectorised=partial(special.logaddexp, special.vectorised_softplus_tail),
         **_CONVEX,
     ),
     "log1mexp": _generic(

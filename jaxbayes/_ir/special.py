@@ -5,6 +5,7 @@ here run several times faster, to within a few units in the last place.
 
 - log(2^k m) = k log 2 + 2 atanh((m - 1) / (m + 1)), for m within a factor sqrt(2) of 1, with the
   series of atanh economised by Chebyshev polynomials.
+- exp(k log 2 + r) = 2^k P(r) / P(-r), for the Padé approximant P of degree six.
 - The normal tail is a Chebyshev interpolant of the scaled complementary error function.
 - Ratios of gamma functions use Stirling's series, differenced term by term.
 - Sines reduce their argument by a multiple of pi, which is held in three parts.
@@ -24,6 +25,12 @@ from scipy import special
 
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _PI_PARTS = (3.141592651605606, 1.98418714791870343106e-09, 1.14423774522196636802e-17)
+_LOG_2_PARTS = (0.6931471803691238, 1.9082149292705877e-10)
+_ROUNDER = 1.5 * 2**52 + 1022
+"""Adding it rounds a number to an integer k, with the exponent of 2^(k - 1) in the last bits."""
+_EXP_RANGE = (-708.5, 710.0)
+"""Its ends give 0 and inf."""
+_PADE = tuple(math.comb(6, k) / math.perm(12, k) for k in range(7))
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(11))
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _LONG_SERIES = 12
@@ -77,9 +84,30 @@ def _twice_atanh(s: Array, limit: float, degree: int) -> Array:
     return lax.mul(s, lax.add(lax.mul(square, series), 2.0))
 
 
-def log1p_unit(x: Array) -> Array:
-    """log(1 + x) for x from -1/2 to 1."""
-    return _twice_atanh(lax.div(x, lax.add(x, 2.0)), 1 / 3, 9)
+def _exp_ratio(x: Array) -> tuple[Array, Array]:
+    """exp(x) as a numerator and a denominator, for x within `_EXP_RANGE`."""
+    shifted = lax.add(lax.mul(x, 1 / math.log(2)), _ROUNDER)
+    bits = lax.bitcast_convert_type(shifted, np.int64)
+    # This bit is set already. But XLA would cancel a constant that is added and then subtracted.
+    same = lax.bitcast_convert_type(lax.bitwise_or(bits, np.int64(1 << 62)), float)
+    power = lax.sub(same, _ROUNDER)
+    for part in _LOG_2_PARTS:
+        x = lax.sub(x, lax.mul(power, part))
+    square = lax.mul(x, x)
+    even, odd = _horner(_PADE[::2], square), lax.mul(x, _horner(_PADE[1::2], square))
+    half = lax.bitcast_convert_type(lax.shift_left(bits, np.int64(52)), float)
+    return lax.mul(half, lax.add(even, odd)), lax.mul(lax.sub(even, odd), 0.5)
+
+
+def exp(x: Array) -> Array:
+    """The division comes last, as XLA repeats the work after one for each use of a result."""
+    low, high = _EXP_RANGE
+    return lax.div(*_exp_ratio(maximum(where(lax.gt(x, high), high, x), low)))
+
+
+def log1p_unit(x: Array, unit: Any = 1.0) -> Array:
+    """log(1 + x / unit), for a ratio from -1/2 to 1."""
+    return _twice_atanh(lax.div(x, lax.add(x, 2 * unit)), 1 / 3, 9)
 
 
 def _log_of_sum(total: Array, excess: Array) -> Array:
@@ -124,13 +152,13 @@ def _normal_tail(z: Array) -> tuple[Array, Array]:
 
 def ndtr(z: Array) -> Array:
     scaled, exponent = _normal_tail(z)
-    tail = lax.mul(scaled, lax.exp(exponent))
+    tail = lax.mul(scaled, exp(exponent))
     return lax.select(lax.lt(z, 0.0), tail, lax.sub(1.0, tail))
 
 
 def log_ndtr(z: Array) -> Array:
     scaled, exponent = _normal_tail(z)
-    tail, below = lax.mul(scaled, lax.exp(exponent)), lax.lt(z, 0.0)
+    tail, below = lax.mul(scaled, exp(exponent)), lax.lt(z, 0.0)
     logarithm = _log_of_sum(
         lax.select(below, scaled, lax.sub(1.0, tail)),
         lax.select(below, lax.sub(scaled, 1.0), lax.neg(tail)),
@@ -170,18 +198,27 @@ def betaln(xp: Any, a: Any, b: Any) -> Any:
     return xp.where(small > _STIRLING_FROM, stirling, plain)
 
 
-def softplus_tail(log1p: Callable[[Array], Array], z: Array) -> Array:
-    """log(1 + exp(-|z|)), with XLA's log1p or with `log1p_unit`."""
-    return log1p(lax.exp(lax.neg(lax.abs(z))))
+def logistic(z: Array) -> Array:
+    return lax.div(1.0, lax.add(exp(lax.neg(z)), 1.0))
 
 
-def softplus(log1p: Callable[[Array], Array], z: Array) -> Array:
-    return lax.add(maximum(z, 0.0), softplus_tail(log1p, z))
+def softplus_tail(z: Array) -> Array:
+    """log(1 + exp(-|z|))."""
+    return lax.log1p(lax.exp(lax.neg(lax.abs(z))))
 
 
-def logaddexp(log1p: Callable[[Array], Array], a: Array, b: Array) -> Array:
+def vectorised_softplus_tail(z: Array) -> Array:
+    """The exponential and the logarithm share one division."""
+    return log1p_unit(*_exp_ratio(maximum(lax.neg(lax.abs(z)), _EXP_RANGE[0])))
+
+
+def softplus(tail: Callable[[Array], Array], z: Array) -> Array:
+    return lax.add(maximum(z, 0.0), tail(z))
+
+
+def logaddexp(tail: Callable[[Array], Array], a: Array, b: Array) -> Array:
     top = lax.max(a, b)
-    return where(lax.is_finite(top), lax.add(top, softplus_tail(log1p, lax.sub(a, b))), top)
+    return where(lax.is_finite(top), lax.add(top, tail(lax.sub(a, b))), top)
 
 
 def log1mexp(xp: Any, z: Any) -> Any:
@@ -190,13 +227,13 @@ def log1mexp(xp: Any, z: Any) -> Any:
 
 
 def vectorised_log1mexp(z: Array) -> Array:
-    return _log_of_sum(lax.neg(lax.expm1(z)), lax.neg(lax.exp(z)))
+    return _log_of_sum(lax.neg(lax.expm1(z)), lax.neg(exp(z)))
 
 
 def power(a: Any, b: Any) -> Array:
     """Its relative error is that of b log a. A negative number has only its integer powers."""
     a, b = (broadcast_to(x, np.broadcast_shapes(np.shape(a), np.shape(b))) for x in (a, b))
-    size, half = lax.exp(lax.mul(b, log(lax.abs(a)))), lax.mul(b, 0.5)
+    size, half = exp(lax.mul(b, log(lax.abs(a)))), lax.mul(b, 0.5)
     signed = lax.select(lax.eq(lax.floor(half), half), size, lax.neg(size))
     signed = where(lax.eq(lax.floor(b), b), signed, np.nan)
     return where(lax.eq(b, 0.0) | lax.eq(a, 1.0), 1.0, lax.select(lax.lt(a, 0.0), signed, size))

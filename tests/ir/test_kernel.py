@@ -308,6 +308,8 @@ SIZES = np.concatenate([10.0 ** np.linspace(-300, 300, 201), np.linspace(0.01, 4
     [
         ("log", np.log, np.append(SIZES, 1 + np.linspace(-1e-3, 1e-3, 50))),
         ("log1p", np.log1p, np.append(SIZES, -np.linspace(0, 1 - 1e-9, 50))),
+        ("exp", np.exp, np.concatenate([SIZES[SIZES < 9], np.linspace(-707, 709.78, 9999)])),
+        ("logistic", sc.expit, np.append(SIZES, -SIZES[SIZES < 700])),
         ("softplus", lambda z: np.logaddexp(z, 0), np.append(SIZES, -SIZES[SIZES < 700])),
         (
             "log1mexp",
@@ -356,6 +358,14 @@ def test_vectorised_powers_have_the_usual_signs_and_special_values():
     b = np.array([0, 1, 2, 3, -1, -2, 0.5, -2.5, 20, np.nan])[None]
     with jax.enable_x64(True), np.errstate(all="ignore"):
         np.testing.assert_allclose(jax.jit(special.power)(a, b), a**b, rtol=1e-13)
+
+
+def test_vectorised_exp_has_the_usual_special_values():
+    x = np.array([0, np.inf, 709.79, 1e300, -np.inf, -746, -1e300, np.nan])
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(special.exp)(x))
+
+    np.testing.assert_array_equal(found, [1, np.inf, np.inf, np.inf, 0, 0, 0, np.nan])
 
 
 def test_vectorised_log_has_the_usual_special_values():
