@@ -325,7 +325,7 @@ class PredictiveMixtures:
     def _steering_tail(self, members: np.ndarray, errors: np.ndarray) -> Tail:
         """On the smallest of the rule's samples. It writes its latest ``errors``."""
         sample = next(self.solution.rule.replicates())
-        points = sample.points.reshape(len(sample.points), 1, -1)
+        points = sample.interleaved()
 
         def masses(aspect: str, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
             mass, errors[rows] = sample.mean(self.terms(aspect, points, members[rows], x))

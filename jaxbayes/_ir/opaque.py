@@ -27,6 +27,8 @@ _FUSED_NS = 0.2
 _PIECES, _SOLVER_PIECES = (64, 511), (1, 64)
 """The points in a piece, and the most that are taken in such pieces to spare a compilation. For one
 point, a solver compiles in half the time."""
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+"""So few points take far less time than their compilation, of which this saves a third."""
 _MATRIX_PRIMITIVES = ("cholesky", "triangular_solve", "lu", "eigh", "svd", "qr")
 
 
@@ -130,8 +132,13 @@ def _cast(value: Any, dtype: Any) -> Any:
 @lru_cache(maxsize=512)
 def _compiled(opaque: Opaque, specs: tuple[Any, ...], device: Any) -> Any:
     structs = (jax.ShapeDtypeStruct(*spec) for spec in specs)
+    is_one_point = all(shape[-2:] == (1, 1) for shape, _ in specs)
     return compile_function(
-        partial(Opaque.traced, opaque), *structs, device=device, has_solver=opaque.has_limit
+        partial(Opaque.traced, opaque),
+        *structs,
+        device=device,
+        cpu_options=_UNOPTIMISED if opaque.has_limit and is_one_point else None,
+        has_solver=opaque.has_limit,
     )
 
 

@@ -28,7 +28,8 @@ class WeightedSample(NamedTuple):
 
     def above(self, least: float) -> "WeightedSample":
         """The points whose log weights are higher."""
-        keep = self.log_weights > least
+        if (keep := self.log_weights > least).all():
+            return self
         return WeightedSample(self.points.compress(keep, axis=1), self.log_weights[keep])
 
     def normalised(self) -> "WeightedSample":

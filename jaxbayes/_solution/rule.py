@@ -55,9 +55,15 @@ class Replicates(NamedTuple):
     complete: bool
     """Whether they are enough to have met a thin tail, so that their spread can be relied on."""
 
+    def interleaved(self) -> np.ndarray:
+        """The points (d, 1, all) of each sample in turn. Longer samples then have the same runs of
+        points, whose costly values may have been kept."""
+        return self.points.mT.reshape(len(self.points), 1, -1)
+
     def mean(self, values: np.ndarray) -> Estimate:
-        """The means of k quantities, from their values (k, ...) at the points."""
-        sums = np.einsum("krn,rn->kr", values.reshape(-1, *self.weights.shape), self.weights)
+        """The means of k quantities, from their values (k, all) at the `interleaved` points."""
+        weights = np.ascontiguousarray(self.weights.T)
+        sums = np.einsum("knr,nr->kr", values.reshape(-1, *weights.shape), weights)
         mean = sums.sum(axis=1)
         spread = (sums - mean[:, None] * self.weights.sum(axis=1)).std(axis=1, ddof=1)
         return Estimate(mean, CONFIDENCE * np.sqrt(len(self.weights)) * spread)

@@ -353,8 +353,8 @@ class Solution:
         """
         result, left = np.full(len(levels), np.nan), np.arange(len(levels))
         for sample in self.rule.replicates():
-            points, weights, complete = sample
-            flat, unseen = points.reshape(len(points), 1, -1), UNSEEN_NODES / weights.size
+            _, weights, complete = sample
+            flat, unseen = sample.interleaved(), UNSEEN_NODES / weights.size
             share = min(1.0, max(weights.size / AMPLE_NODES, LEAST_SHARE))
             for block in blocks(len(left), 4 * VALUES_AT_ONCE, weights.size):
                 rows = left[block]
@@ -504,14 +504,11 @@ class Solution:
     def _quantity(self, function: Function, *options: Any) -> Quantity:
         return Quantity(function, self.rule.density, lambda: self.probes, *options)
 
-    def marginal(self, scalar: int) -> Distribution:
-        """The distribution of one parameter."""
+    def marginal(self, scalar: int, function: Function | None = None) -> Distribution:
+        """The distribution of one parameter, which a ``function`` may give without the others."""
         density = self.rule.density
         discrete = any(axis.scalar == scalar and axis.kind == "integer" for axis in density.axes)
-
-        def function(points: np.ndarray) -> np.ndarray:
-            return density.values(points)[scalar]
-
+        function = function or rows_of(density.values, scalar)
         error = float(self.draws.errors[scalar]) if self.draws else self.error
         return Distribution(
             lambda: self.rule.cdf(self._quantity(function, discrete, scalar)),

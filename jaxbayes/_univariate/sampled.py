@@ -67,7 +67,7 @@ class Sampled(Empirical):
         flat = self._chains.ravel()
         batches = flat[: len(flat) - len(flat) % SCRAMBLES].reshape(SCRAMBLES, -1)
         spline = ScoreSpline(batches, np.ones(batches.shape))
-        return Smoothed(spline, self._find_ends(spline.seen))
+        return Smoothed(spline, self._find_ends)
 
     def ppf(self, q: np.ndarray) -> np.ndarray:
         x, at_end = super().ppf(q), (q == 0) | (q == 1)

@@ -109,8 +109,9 @@ class ScoreSpline:
 
     def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
         held = np.flatnonzero((weights > 0) & np.isfinite(values))
-        order = held[np.argsort(values.ravel()[held])]
-        x, mass = values.ravel()[order], weights.ravel()[order] / weights.ravel()[order].sum()
+        order = held[np.argsort(values.take(held))]
+        x, mass = values.take(order), weights.take(order)
+        mass /= mass.sum()
         below = np.cumsum(mass)
         at = _candidates(x, below)
         first, last = np.searchsorted(x, at), np.searchsorted(x, at, "right") - 1
@@ -223,9 +224,14 @@ def _quantile_error(
 class Smoothed(CDF):
     """A continuous distribution through a spline, between the ends of its support."""
 
-    def __init__(self, fit: ScoreSpline, ends: np.ndarray) -> None:
+    def __init__(self, fit: ScoreSpline, find_ends: Callable[[np.ndarray], np.ndarray]) -> None:
+        """``find_ends`` widens the range of the values to the support."""
         super().__init__(fit.error)
-        self._fit, self._ends = fit, ends
+        self._fit, self._find_ends = fit, find_ends
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return self._find_ends(self._fit.seen)
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         fit, (low, high) = self._fit, self._ends
@@ -251,8 +257,7 @@ class Smoothed(CDF):
 
     @ignore_fp_errors
     def ppf(self, q: np.ndarray) -> np.ndarray:
-        fit, ends = self._fit, self._ends
-        spline, z = fit.spline, ndtri(q)
+        fit, spline, z = self._fit, self._fit.spline, ndtri(q)
         inside = z.clip(spline.z[0], spline.z[-1])
         piece = np.searchsorted(spline.z[1:-1], inside)
         low, high = spline.x[piece], spline.x[piece + 1]
@@ -264,7 +269,8 @@ class Smoothed(CDF):
             height=RESOLUTION,
         )
         x += (z - inside) / spline.slopes[np.where(z < inside, 0, -1)]
-        return fit.abscissa.inverse(x).clip(*ends)
+        x = fit.abscissa.inverse(x)
+        return x if (x == x.clip(*fit.seen)).all() else x.clip(*self._ends)
 
     def plot_points(self) -> tuple[np.ndarray, np.ndarray]:
         knots, x = self._fit.spline.x, self.ppf(PLOT_LEVELS)

@@ -123,7 +123,7 @@ def test_a_sample():
 def test_a_smoothed_sample_is_within_its_error(exact):
     rng, n = np.random.default_rng(0), 2048
     values = exact.ppf((np.arange(n) + rng.random((SCRAMBLES, n))) / n)
-    form = Smoothed(ScoreSpline(values, np.ones(values.shape)), np.array(exact.support()))
+    form = Smoothed(ScoreSpline(values, np.ones(values.shape)), lambda _: exact.support())
 
     assert_close(form, exact, 3e-4, 0.02)
     assert np.abs(form.ppf(Q) - exact.ppf(Q)).max() / exact.std() < QUANTILE_ALLOWANCE * form.error

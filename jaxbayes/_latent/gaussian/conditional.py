@@ -328,15 +328,19 @@ class GaussianConditional:
         draws = (first[owner] + piece * rank)[:, None] + np.arange(piece)
         real = draws < (first + counts)[owner, None]
         rng = np.random.default_rng(uniforms[:, :1].view(np.uint64).ravel()[:4])
-        for batch in self.batches(len(owner), piece):
-            points, local = np.unique(owner[batch], return_inverse=True)
-            mode, wanted = self.mode(theta[:, points])[1], draws[batch][real[batch]]
-            noise = np.zeros((self.plan.size, len(batch), piece))
-            if len(variables) < self.plan.size:
-                rng.standard_normal(out=noise)
-            noise[variables] = z[:, np.where(real[batch], draws[batch], wanted[0])]
-            x = mode.point[:, local, None] + mode.factor.take(local).colour(noise)
-            z[:, wanted] = x[variables][:, real[batch]]
+        used, owner = np.unique(owner, return_inverse=True)
+        for points in self.batches(len(used)):
+            mode = self.mode(theta[:, used[points]])[1]
+            start, stop = owner.searchsorted([points[0], points[-1] + 1])
+            for block in blocks(stop - start, ELEMENTS_AT_ONCE, piece * self.plan.stored):
+                batch = start + block
+                local, wanted = owner[batch] - points[0], draws[batch][real[batch]]
+                noise = np.zeros((self.plan.size, len(batch), piece))
+                if len(variables) < self.plan.size:
+                    rng.standard_normal(out=noise)
+                noise[variables] = z[:, np.where(real[batch], draws[batch], wanted[0])]
+                x = mode.point[:, local, None] + mode.factor.take(local).colour(noise)
+                z[:, wanted] = x[variables][:, real[batch]]
         return z
 
     def value(self, theta: np.ndarray, variable: int, coordinates: np.ndarray) -> np.ndarray:

@@ -156,10 +156,12 @@ class ImportanceSample:
         """What turns the log ratio of a node of each component into its log weight."""
         return np.log(self.proposal.shares / sizes / SCRAMBLES)
 
-    def weighted(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def weighted(
+        self, sizes: np.ndarray, width: int = BATCH
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Batches of points (d, SCRAMBLES, n) and log weights, whose sum is the evidence."""
         volumes = self.log_volumes(sizes)
-        for components, points, logs in self.batches(0 * sizes, sizes):
+        for components, points, logs in self.batches(0 * sizes, sizes, width):
             yield points, logs + volumes[components]
 
     def at_most(self, sizes: np.ndarray, total: int) -> np.ndarray:
@@ -170,7 +172,7 @@ class ImportanceSample:
 
     def listed(self, sizes: np.ndarray) -> WeightedSample:
         """All points (d, n) that have any weight, with normalised log weights."""
-        batches = [(at.reshape(len(at), -1), logs.ravel()) for at, logs in self.weighted(sizes)]
+        batches = [(x.reshape(len(x), -1), logs.ravel()) for x, logs in self.weighted(sizes, CALL)]
         points, logs = (np.concatenate(x, axis=-1) for x in zip(*batches))
         return WeightedSample(points, logs).above(LOG_ZERO).normalised()
 

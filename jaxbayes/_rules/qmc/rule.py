@@ -20,7 +20,7 @@ from jaxbayes._numerics.samples import WeightedSample, joined
 from jaxbayes._rules.qmc import events, settings
 from jaxbayes._rules.qmc.adapt import adapt, extrapolate
 from jaxbayes._rules.qmc.first_proposal import first_proposal
-from jaxbayes._rules.qmc.importance import ImportanceSample
+from jaxbayes._rules.qmc.importance import CALL, ImportanceSample
 from jaxbayes._rules.qmc.proposal import Proposal, on_prior
 from jaxbayes._rules.qmc.settings import MOST_LISTED, MOST_SORTED, QUESTION_BUDGET
 from jaxbayes._rules.qmc.stopping import FEWEST_NODES, forecast
@@ -299,7 +299,7 @@ class ImportanceRule(Rule):
     def _values(self, function: Function, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values of a function and their weights, both (SCRAMBLES, n)."""
         values, weights = [], []
-        for points, logs in self.sample.weighted(sizes):
+        for points, logs in self.sample.weighted(sizes, CALL):
             weights.append(np.exp(logs - self.integral.log_evidence))
             if not weights[-1].all():  # a function need not be defined where there is no mass
                 points = np.where(weights[-1] > 0, points, self.tails.draws[:, :1, None])
@@ -321,7 +321,7 @@ class ImportanceRule(Rule):
                 aim = self._enough(settings.NEAR_FOR_CDF * self.goal)
                 most = min(most, self._quickly_affordable)
             if not (spline.error > aim and 2 * count < most):
-                return Smoothed(spline, quantity.support(spline.seen))
+                return Smoothed(spline, quantity.support)
             wanted = np.rint(settings.CDF_RATE * np.log2(spline.error / aim) + 0.25)
             sizes = sizes * 2 ** max(int(min(wanted, np.log2(most / count))), 1)
 

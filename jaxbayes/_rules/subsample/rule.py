@@ -118,11 +118,11 @@ class SubsampleRule(Rule):
         if exact := self.exact_subspace(function):
             left = np.setdiff1d(left, probes.not_finite(*exact))
         for sample, allowed in self._for_means() if len(left) else ():
-            flat = sample.points.reshape(len(sample.points), -1)
+            flat = sample.interleaved()[:, 0]
             pieces = np.split(flat, range(STEP, flat.shape[1], STEP), axis=1)
             values = np.hstack([function(piece)[left] for piece in pieces])
             mean, error = sample.mean(values)
-            size = np.abs(values) @ np.abs(sample.weights.ravel())
+            size = np.abs(values) @ np.abs(sample.weights.T.ravel())
             met = error <= min(allowed * self.goal, MOST_ERROR) * size
             result.value[left[met]], result.error[left[met]] = mean[met], error[met]
             if not len(left := left[~met]):
