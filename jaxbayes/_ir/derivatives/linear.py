@@ -4,8 +4,9 @@ It stands for every rearrangement, look-up, sum and product with data, and for a
 """
 
 import math
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from operator import itemgetter, matmul
 from typing import Any
 
 import numpy as np
@@ -46,15 +47,25 @@ class Matrices:
         products = []
         for form, value in zip(self._forms, values):
             flat = value.reshape(-1, math.prod(value.shape[-2:]))
-            product = form @ flat if form.ndim > 1 else flat[form]
-            products.append(product.reshape(x.shape + value.shape[-2:]))
+            products.append(form(flat).reshape(x.shape + value.shape[-2:]))
         return reduce(np.add, products)
 
 
-def _quickest(matrix: csr_array) -> Any:
-    if (np.diff(matrix.indptr) == 1).all() and (matrix.data == 1).all():
-        return matrix.indices
-    return matrix.toarray() if is_dense(matrix) or matrix.nnz == math.prod(matrix.shape) else matrix
+def _quickest(matrix: csr_array) -> Callable[[np.ndarray], np.ndarray]:
+    """The product with columns. SciPy's takes longer to call than a small one does to compute."""
+    counts = np.diff(matrix.indptr)
+    if counts.max(initial=0) == 1 and (matrix.data == 1).all():
+        if counts.all():
+            return itemgetter(matrix.indices)
+        return partial(_placed, len(counts), np.flatnonzero(counts), matrix.indices)
+    is_full = is_dense(matrix) or matrix.nnz == math.prod(matrix.shape)
+    return partial(matmul, matrix.toarray() if is_full else matrix)
+
+
+def _placed(size: int, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    result = np.zeros((size, values.shape[1]))
+    result[rows] = values[columns]
+    return result
 
 
 def linear(terms: Iterable[tuple[Node, csr_array]], shape: Shape) -> Node:

@@ -26,6 +26,8 @@ DAMPINGS = np.array([1e-10, 1e-3, 0.1, 1.5, 5.0, 30.0, 1e3, 1e6])
 """Shares of each diagonal entry's size that are added to it in turn. The first is for rounding."""
 DEPTH_SHARE = 0.01
 """A point far below the peak is finished when a step promises no more than this share of that."""
+FEW_POINTS = 32
+"""Up to so many, a second call costs more than NumPy's slow broadcasts along a last axis of two."""
 
 
 class Mode(NamedTuple):
@@ -133,6 +135,9 @@ def quadratic_mode(given: Conditionals, plan: Elimination, start: np.ndarray) ->
     z = _normal_draw(len(start))
     draw = factor.colour(z.repeat(start.shape[1], axis=1))
     point = start + factor.solve(slope)
-    # One at a time, as NumPy is slow to broadcast along a last axis of two.
-    logs, drawn = (given.log_density(point[..., None] + offset)[:, 0] for offset in (0, draw))
+    both = point[..., None], point[..., None] + draw
+    if start.shape[1] <= FEW_POINTS:
+        logs, drawn = given.log_density(np.concatenate(both, axis=2)).T
+    else:
+        logs, drawn = (given.log_density(x)[:, 0] for x in both)
     return Mode(point, logs, factor, np.abs(logs - drawn - (z * z).sum() / 2))

@@ -216,6 +216,7 @@ class Given:
 
     @np.errstate(all="ignore")
     def _run(self, function: _Function, x: np.ndarray, *more: np.ndarray) -> list[np.ndarray]:
+        """Its outputs, whose batch axes may have length 1."""
         if missing := [y for y in function.known if y not in self.known]:
             self.known.update(zip(missing, self.from_theta(evaluator(missing))))
 
@@ -224,15 +225,15 @@ class Given:
                 return self.known[y]
             return self._coordinates(y, x) if y.op == "point" else more[0]
 
-        batch = self.theta.shape[1], x.shape[2]
-        return [
-            v if v.shape[-2:] == batch else np.broadcast_to(v, v.shape[:-2] + batch)
-            for v in function.run.run(leaf)
-        ]
+        return function.run.run(leaf)
+
+    def _full(self, value: np.ndarray, x: np.ndarray) -> np.ndarray:
+        shape = (*value.shape[:-2], self.theta.shape[1], x.shape[2])
+        return value if value.shape == shape else np.broadcast_to(value, shape)
 
     @np.errstate(all="ignore")
     def _total(self, function: _Function, x: np.ndarray) -> np.ndarray:
-        total = sum(self._run(function, x))
+        total = self._full(sum(self._run(function, x)), x)
         return np.where(total < np.inf, total, -np.inf)
 
     def log_density(self, x: np.ndarray) -> np.ndarray:
@@ -247,7 +248,7 @@ class Given:
     ) -> list[np.ndarray]:
         """Its first output is a gradient."""
         sums = self.terms.increments.sums
-        slope, *rest = self._run(function, sums(x), *more)
+        slope, *rest = (self._full(v, x) for v in self._run(function, sums(x), *more))
         return [sums(slope, backwards=True), *rest]
 
     def gradient(self, x: np.ndarray) -> np.ndarray:

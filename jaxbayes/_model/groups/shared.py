@@ -47,7 +47,7 @@ class Shared:
     def _run(self, points: np.ndarray, magnitude: bool) -> np.ndarray:
         flat = points.reshape(len(points), 1, math.prod(points.shape[1:]))
         logs = self._staged(magnitude).with_numpy(flat)
-        return np.broadcast_to(logs, flat.shape[1:]).reshape(points.shape[1:])
+        return (logs + np.zeros(flat.shape[1:])).reshape(points.shape[1:])
 
     def log_density(self, points: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
         compiled = self.target.staged.density.kernel.tables and len(points)
