@@ -40,11 +40,13 @@ quasi-Monte Carlo is tried before it."""
 LEAST_QMC_AIM = 1e-4
 """Where a product rule has failed, quasi-Monte Carlo has no hope of a tighter tolerance."""
 
+Solve = Callable[[Problems, np.ndarray, float], Iterator[Outcome]]
+
 
 class Method(NamedTuple):
     """A way to solve some problems of a batch. It passes over those that it does not suit."""
 
-    solve: Callable[[Problems, np.ndarray, float], Iterator[Outcome]]
+    solve: Solve
     aim: float
     limit: float
     """The largest error that is accepted."""
@@ -92,8 +94,14 @@ def choose(problems: Problems, tol: float | None, smooth: bool = False) -> list[
     # Scattered points give fewer digits, but need not trace a shape that is too intricate.
     continuous = sum(axis.kind != "integer" for axis in axes)
     if "qmc" not in rules and continuous > 1 and (tol or MANY_AIM) >= LEAST_QMC_AIM:
-        costly = not tol and cost * first_size(axes) > ADAPTIVE_WORK
-        methods.insert(len(methods) - costly, rule("qmc", MANY_AIM))
+        scattered = rule("qmc", MANY_AIM)
+        if not tol and cost * first_size(axes) > ADAPTIVE_WORK:
+            methods.insert(-1, scattered)
+        elif not tol and continuous > 2:
+            brief, full = (Method(solve, aim, limit) for solve in _adaptive_in_two_stages())
+            methods[-1:] = brief, scattered, full
+        else:
+            methods.append(scattered)
     return [*methods, on_grids(structure.gaussian)] if len(axes) > FEW else methods
 
 
@@ -115,6 +123,22 @@ def _solver(rule: str) -> Callable[..., Iterator[Outcome]]:
 
 def _integrate(rule: str, problems: Problems, which: np.ndarray, aim: float) -> Iterator[Outcome]:
     return problems.solved_by(_solver(rule), which, aim)
+
+
+def _adaptive_in_two_stages() -> tuple[Solve, Solve]:
+    """The first passes over the shapes that are slow to trace, and the second takes only those."""
+    tried: list[int] = []
+
+    def brief(problems: Problems, which: np.ndarray, aim: float) -> Iterator[Outcome]:
+        for outcome in problems.solved_by(partial(_solver("adaptive"), brief=True), which, aim):
+            tried.append(outcome[0])
+            yield outcome
+
+    def full(problems: Problems, which: np.ndarray, aim: float) -> Iterator[Outcome]:
+        if len(left := np.setdiff1d(which, tried)):
+            yield from _integrate("adaptive", problems, left, aim)
+
+    return brief, full
 
 
 def _integrate_hyperparameters(

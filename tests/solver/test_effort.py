@@ -234,3 +234,49 @@ def test_a_jump_among_three_parameters_gets_three_digits_without_an_integral_for
     truth = share * stats.norm.cdf(x - 2) + (1 - share) * stats.norm.cdf(x)
     assert stepped.cdf(x) == pytest.approx(truth, abs=2e-3)
     assert not isinstance(stepped.distribution.estimated_cdf, Implicit)
+
+
+LEVELS = np.linspace(-2, 3, 9)
+CORRECT = np.array([19, 15, 25, 26, 34, 35, 39, 40, 39])
+
+
+def psychometric():
+    middle, width = (
+        numpyro.sample("m", dist.Normal(0, 2)),
+        numpyro.sample("s", dist.LogNormal(0, 0.8)),
+    )
+    height = 0.5 - numpyro.sample("lapse", dist.Beta(1.5, 30))
+    chance = 0.5 + height * dist.Normal(middle, width).cdf(LEVELS)
+    numpyro.sample("y", dist.Binomial(40, chance), obs=CORRECT)
+
+
+def test_a_grid_that_all_but_meets_the_aim_is_not_given_up_for_a_slower_rule():
+    post = jb.fit(psychometric)
+    m, t, u = np.ix_(np.arange(-4, 4, 0.02), np.arange(-5, 3, 0.04), np.arange(-14, -0.7, 0.15))
+    logs = stats.norm(0, 2).logpdf(m) + stats.norm(0, 0.8).logpdf(t)
+    logs = logs + stats.beta(1.5, 30).logpdf(np.exp(u)) + u
+    for level, count in zip(LEVELS, CORRECT):
+        chance = 0.5 + (0.5 - np.exp(u)) * stats.norm.cdf((level - m) / np.exp(t))
+        logs = logs + count * np.log(chance) + (40 - count) * np.log1p(-chance)
+    weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
+    mean = (weights * np.exp(t)).sum()
+    sd = np.sqrt((weights * (np.exp(t) - mean) ** 2).sum())
+
+    assert post.evaluations < 1e6 and post.error < 2e-5
+    assert (post["s"].mean(), post["s"].std()) == pytest.approx((mean, sd), abs=post.error * sd)
+
+
+@pytest.mark.parametrize("method", ["quasi-Monte Carlo", "adaptive"])
+def test_a_shape_that_is_slow_to_trace_is_sampled_if_it_can_be(monkeypatch, method):
+    def model():
+        x = numpyro.sample("x", dist.Normal().expand([3]))
+        numpyro.factor("half", jnp.where(x.sum() > 0, 0.0, -jnp.inf))
+
+    monkeypatch.setattr("jaxbayes._rules.adaptive.settings.BRIEF", 0)
+    monkeypatch.setattr("jaxbayes._rules.adaptive.iterated.first_size", lambda axes: 1)
+    if method == "adaptive":
+        monkeypatch.setattr("jaxbayes._rules.qmc.rule.solve", lambda *_: iter(()))
+    post = jb.fit(model)
+
+    assert method in post.method
+    assert post.log_evidence == pytest.approx(np.log(0.5), abs=post.error)

@@ -7,6 +7,7 @@ hyperparameters alone is computed once for a batch of them.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array, csr_array
@@ -227,7 +228,7 @@ class Given:
 
         return function.run.run(leaf)
 
-    def _full(self, value: np.ndarray, x: np.ndarray) -> np.ndarray:
+    def _full(self, value: Any, x: np.ndarray) -> np.ndarray:
         shape = (*value.shape[:-2], self.theta.shape[1], x.shape[2])
         return value if value.shape == shape else np.broadcast_to(value, shape)
 

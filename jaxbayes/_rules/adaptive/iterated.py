@@ -80,6 +80,12 @@ def first_size(axes: Sequence[Axis]) -> float:
     return float(np.prod([size if size <= ENUMERATED else line for size in sizes], dtype=float))
 
 
+def enough_error(axes: Sequence[Axis], aim: float, budget_factor: float) -> float:
+    """That at which a product rule may stop short of a default aim, or 0 if it may not."""
+    nested = sum(axis.kind != "integer" for axis in axes) > 2 and budget_factor == 1
+    return min(settings.NEAR * aim, settings.ENOUGH) if nested else 0.0
+
+
 def integrate(
     density: Density,
     search: SearchResult,
@@ -91,14 +97,16 @@ def integrate(
     budget_factor: float = 1.0,
     proper: bool = False,
     through: np.ndarray | None = None,
+    brief: bool = False,
 ) -> IteratedGrid:
     """The best grid for k quantities that the budget allowed.
 
     ``proper`` promises that the integrals exist, however far out their mass lies. The points
-    ``through`` (d, n) are made nodes. ``second`` asks for sds as well as means.
+    ``through`` (d, n) are made nodes. ``second`` asks for sds as well as means. If ``brief``, it
+    raises `OutOfBudget` as soon as even the first lines prove slow.
     """
     job = _Integration(
-        density, search, function, aim, second, outermost, budget_factor, proper, through
+        density, search, function, aim, second, outermost, budget_factor, proper, through, brief
     )
     best, subpanels = None, 1
     while True:
@@ -138,6 +146,7 @@ class _Integration:
         budget_factor: float,
         proper: bool,
         through: np.ndarray | None,
+        brief: bool,
     ) -> None:
         self.density, self.search, self.aim, self.proper = density, search, aim, proper
         self.axes, self.order = density.axes, natural_order(density.axes, outermost)
@@ -151,8 +160,7 @@ class _Integration:
         self.budget = budget_factor * max(affordable, settings.LEAST_GRIDS * first_size(self.axes))
         """In evaluations, for each attempt."""
         self.quick = settings.QUICK_BUDGET / (density.cost + settings.BOOKKEEPING)
-        nested = sum(axis.kind != "integer" for axis in self.axes) > 2 and budget_factor == 1
-        self.enough = min(settings.NEAR * aim, settings.ENOUGH) if nested else 0.0
+        self.enough, self.brief = enough_error(self.axes, aim, budget_factor), brief
         # Memory limits the extension to the nodes that a density of no cost would have had.
         most = budget_factor * settings.BUDGET / settings.BOOKKEEPING
         self.extended_budget = max(self.budget, min(settings.BUDGET_EXTENSION * self.budget, most))
@@ -232,6 +240,9 @@ class _Integration:
         """Resolved lines that come to all the distant points that the search said may matter."""
         noise = min(self.noise + SUM_ROUNDING, settings.MOST_NOISE)
         low, high = self.search.reach[0]
+        budget, brief = self.budget, self.brief and subpanels == 1
+        if brief:
+            budget = max(settings.BRIEF * self.quick, settings.LEAST_GRIDS * first_size(self.axes))
         # Most such points lie on tails that the lines follow unbidden, with far fewer nodes.
         for search in (_without_reach(self.search.modes), self.search):
             refiner = Refiner(
@@ -240,13 +251,17 @@ class _Integration:
                 self.order,
                 self.integrand.columns,
                 noise,
-                self.budget,
+                budget,
                 subpanels,
                 self.through,
             )
             try:
                 lines = refiner.new_lines(np.empty((0, 1)))
+                if brief and refiner.cut_short:
+                    raise OutOfBudget
             except OutOfBudget:
+                if brief:
+                    raise
                 raise AccuracyError(
                     f"The shape of the posterior was not traced within {self.budget:,.0f} "
                     "evaluations, so no accuracy can be given. Try parameters in which it is "

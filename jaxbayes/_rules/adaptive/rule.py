@@ -15,6 +15,7 @@ from jaxbayes._rules.adaptive.integers import IntegerMarginal
 from jaxbayes._rules.adaptive.interpolated import interpolated_nodes
 from jaxbayes._rules.adaptive.iterated import IteratedGrid, integrate
 from jaxbayes._rules.adaptive.panels import NODES
+from jaxbayes._rules.adaptive.refiner import OutOfBudget
 from jaxbayes._rules.adaptive.sampling import sample_iterated
 from jaxbayes._rules.adaptive.slices import iterated_crossings
 from jaxbayes._rules.axis_order import natural_order
@@ -42,9 +43,17 @@ UNLISTED_SHARE = 0.01
 
 
 def solve(
-    density: Counted, search: SearchResult, which: np.ndarray, aim: float, budget_factor: float
+    density: Counted,
+    search: SearchResult,
+    which: np.ndarray,
+    aim: float,
+    budget_factor: float,
+    brief: bool = False,
 ) -> Iterator[tuple[int, Rule | JaxBayesError]]:
-    """Each problem of ``which`` with its rule, or the reason why it has none."""
+    """Each problem of ``which`` with its rule, or the reason why it has none.
+
+    If ``brief``, it passes over those whose shape is slow to trace.
+    """
     for problem in which.tolist():
         counted, searched = member(density, problem), search.of(problem)
         highest = searched.modes.take(slice(1))
@@ -53,14 +62,15 @@ def solve(
             if len(searched.modes.problem) > RIDGE_MODES:
                 probes.check_ridges(counted, highest)
             thin = thin_features(density, search.highest(np.array([problem])), aim).get(problem)
-            grid = integrate(
-                counted, searched, counted.values, aim, budget_factor=budget_factor, through=thin
-            )
+            options: dict[str, Any] = {"budget_factor": budget_factor, "brief": brief}
+            grid = integrate(counted, searched, counted.values, aim, through=thin, **options)
             if not np.isfinite(grid.log_evidence):
                 raise AccuracyError(
                     "The posterior could not be followed to its end, so no accuracy can be given. "
                     "It may be improper. Try tighter priors, or parameters in which it is simpler."
                 )
+        except OutOfBudget:
+            continue
         except JaxBayesError as refusal:
             yield problem, refusal
         else:

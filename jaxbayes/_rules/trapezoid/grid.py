@@ -329,14 +329,17 @@ def refine(
     second: bool = True,
     noise: np.ndarray | float = 0.0,
     prune: bool = True,
+    enough: float = 0.0,
 ) -> Iterator[Converged]:
     """Refine grids until ``values`` are integrated to the aim, or to the ``noise`` if larger.
 
     ``start`` may be unevaluated. Problems are yielded in groups as they converge, and those that
-    no grid suits are never yielded. ``prune`` lets a costly grid skip its empty corners.
+    no grid suits are never yielded, unless one came within ``enough``. ``prune`` lets a costly grid
+    skip its empty corners.
     """
     goal = np.broadcast_to(np.maximum(aim, noise), start.which.shape)
     pending = [(np.arange(len(start.which)), start.shape, 0)]
+    near: dict[int, Converged] = {}
     while pending:
         rows, shape, attempt = pending.pop()
         at_once = max(1, settings.NODES_AT_ONCE // int(np.prod(shape.counts)))
@@ -353,6 +356,11 @@ def refine(
             if met.any():
                 index = slice(None) if met.all() else met
                 yield Converged(chunk[index], grid.take(index), sums.take(index))
+            for i in np.flatnonzero(met | (sums.error <= enough)).tolist() if enough else ():
+                near.pop(chunk[i], None)
+                if not met[i]:
+                    one = slice(i, i + 1)
+                    near[chunk[i]] = Converged(chunk[one], grid.take(one), sums.take(one))
             again = ~met & np.isfinite(sums.error)
             if attempt and len(shape.counts) > 2:
                 again &= sums.aliasing < settings.ONE_NODE
@@ -371,3 +379,4 @@ def refine(
                 pending.append((rows[group], better, attempt + 1))
             elif group.sum() > 1:  # no one shape suits them all, but each may have its own
                 pending += [(row[None], shape, attempt + 1) for row in rows[group]]
+    yield from near.values()

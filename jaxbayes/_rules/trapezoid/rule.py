@@ -16,6 +16,7 @@ from jaxbayes._core.views import Counted, member
 from jaxbayes._numerics.estimate import Estimate
 from jaxbayes._numerics.linalg import triangular
 from jaxbayes._numerics.samples import WeightedSample
+from jaxbayes._rules.adaptive.iterated import enough_error
 from jaxbayes._rules.adaptive.rule import AdaptiveRule
 from jaxbayes._rules.moments import representation_error
 from jaxbayes._rules.product import Crossings, ProductRule
@@ -54,7 +55,10 @@ def solve(
         return density.values(points, problems[rows])
 
     left_by_noise = np.maximum(aim - 2 * noise, aim / 2)
-    for rows, grids, sums in refine(density, start, values, left_by_noise, noise=noise):
+    enough = enough_error(density.axes, aim, budget_factor)
+    for rows, grids, sums in refine(
+        density, start, values, left_by_noise, noise=noise, enough=enough
+    ):
         error = sums.error + noise[rows] + representation_error(sums.mean, sums.scale)
         for i in np.flatnonzero(_covers(grids, search)):
             problem = int(grids.which[i])
@@ -62,7 +66,9 @@ def solve(
             log_evidence = float(sums.log_evidence[i])
             integral = Integral(log_evidence, sums.mean[i], sums.scale[i], float(error[i]))
             uncounted = member(density.base, problem)
-            rule = TrapezoidRule(uncounted, integral, aim, budget_factor, search.of(problem), grid)
+            # Where the fit stopped short, so would each question, after as long a time.
+            held = enough if max(aim, noise[rows[i]]) < sums.error[i] else aim
+            rule = TrapezoidRule(uncounted, integral, held, budget_factor, search.of(problem), grid)
             yield problem, rule
 
 
