@@ -121,8 +121,23 @@ def member_of(family: Family, member: int) -> Function:
     return function
 
 
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """A `Function` of k quantities, any few of which cost no more than their own share."""
+
+    evaluate: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """Of the members, and then the points."""
+    members: np.ndarray
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return self.evaluate(self.members, points)
+
+
 def rows_of(function: Function, rows: np.ndarray | int) -> Function:
     """Some of a function's k quantities, or one of them as a scalar."""
+    if isinstance(function, Selection):
+        few = Selection(function.evaluate, np.atleast_1d(function.members[rows]))
+        return few if np.ndim(rows) else lambda points: few(points)[0]
     return lambda points: function(points)[rows]
 
 

@@ -64,7 +64,7 @@ class Derived(Marginals):
         from jaxbayes._inference.predictive_mixture import PredictiveMixtures
 
         site = PredictiveMixtures(fitted, {"mean": x}, False)
-        return site.with_moments(name, members, site.mean_quantiles(members, q))
+        return site.with_moments(name, members, site.mean_quantiles(members, q), gaps=True)
 
 
 class _Site(Derived):

@@ -15,8 +15,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
+from jaxbayes._core.limits import WORST_USABLE
 from jaxbayes._inference.fitted import FittedModel
 from jaxbayes._inference.marginal import MOST_FAR_TAILS
+from jaxbayes._inference.summary import warn_of_gap
 from jaxbayes._model.elements import Elements
 from jaxbayes._model.expression import Expression
 from jaxbayes._numerics.arrays import blocks
@@ -32,6 +34,7 @@ from jaxbayes._univariate.inversion import (
     local_scales,
     with_ends,
 )
+from jaxbayes.errors import AccuracyError
 
 SHORT_TABLE, LONG_TABLE = 32, 4096
 """The most values of a discrete outcome that are listed, if it has a CDF and if it has none."""
@@ -130,7 +133,9 @@ class PredictiveMixtures:
         noise = np.median(np.where(np.isfinite(width), width, np.fmin(1, high - low)), axis=1)
         left, centre, right = np.quantile(middle, CENTRAL[1:-1], axis=1)
         spread = np.hypot(noise, (right - left) / 2) + 1e-300
-        return Guess(centre, spread, noise / spread)
+        # Where the middles are skewed, as under a log link, they move far less at their centre.
+        central = np.fmax(np.sqrt(right - centre) * np.sqrt(centre - left), (right - left) / 6)
+        return Guess(centre, spread, noise / (np.hypot(noise, central) + 1e-300))
 
     @ignore_fp_errors
     def smoothing(self, members: np.ndarray) -> np.ndarray:
@@ -249,13 +254,25 @@ class PredictiveMixtures:
             mean[heavy[np.isinf(noise.value)]] = np.nan
         return mean, np.where(np.isnan(mean), np.nan, unit * sd), error
 
-    def with_moments(self, name: str, members: np.ndarray, quantiles: Estimate) -> Estimate:
-        """The summary rows of those members whose quantiles are not NaN."""
+    def with_moments(
+        self, name: str, members: np.ndarray, quantiles: Estimate, gaps: bool = False
+    ) -> Estimate:
+        """The summary rows of those members whose quantiles are not NaN.
+
+        With ``gaps``, moments that a default fit cannot give are NaN, and are not refused.
+        """
         rows = np.column_stack([np.full((len(members), 2), np.nan), quantiles.value])
         errors = np.zeros(len(members))
         if (done := ~np.isnan(rows[:, -1])).any():
             rows[done, 0], rows[done, 1], errors[done] = self.moments(members[done])
-            self.fitted.accept(errors.max(), f"The distribution of {name!r}")
+        try:
+            self.fitted.accept(errors.max(initial=0), f"A mean or sd of {name!r}")
+        except AccuracyError as refusal:
+            if not gaps or self.fitted.tol or self.solution.draws:
+                raise
+            warn_of_gap(name, refusal)
+            lost = ~(errors <= WORST_USABLE)
+            rows[lost, :2], errors[lost] = np.nan, 0
         return Estimate(rows, np.maximum(errors, quantiles.error))
 
     # Tables of a discrete site.

@@ -413,7 +413,8 @@ class Predictor:
             if wide.any():
                 pairs = np.repeat(members[wide], len(q)), np.tile(q, wide.sum())
                 quantiles[wide] = site.ppf(*pairs, table=True).reshape(-1, len(q))
-        return site.with_moments(name, members, Estimate(quantiles, errors))
+        is_last_resort = site.fitted is self.fitted
+        return site.with_moments(name, members, Estimate(quantiles, errors), is_last_resort)
 
 
 def _table_moments(values: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

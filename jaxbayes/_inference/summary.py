@@ -44,10 +44,13 @@ def _row(marginal: Marginal, q: np.ndarray) -> Estimate:
     try:
         moments, error = (marginal.mean(), marginal.std()), marginal.error
     except AccuracyError as refusal:
-        message = f"The table has nan for {marginal.name!r}. {refusal}"
-        warnings.warn(message, stacklevel=user_stack_level())
+        warn_of_gap(marginal.name, refusal)
         moments, error = (np.nan, np.nan), marginal.distribution.cdf_error
     return Estimate(np.array([[*moments, *quantiles]]), np.array([error]))
+
+
+def warn_of_gap(name: str, refusal: AccuracyError) -> None:
+    warnings.warn(f"The table has nan for {name!r}. {refusal}", stacklevel=user_stack_level())
 
 
 def frame(table: Estimate, index: Any, q: np.ndarray, tol: float | None = None) -> "pd.DataFrame":

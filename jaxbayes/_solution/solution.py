@@ -11,7 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes._core.density import Density, Family, Function, inside_only, nothing, rows_of
+from jaxbayes._core.density import (
+    Density,
+    Family,
+    Function,
+    Selection,
+    inside_only,
+    nothing,
+    rows_of,
+)
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._core.limits import check_draws
 from jaxbayes._numerics.arrays import blocks
@@ -269,7 +277,7 @@ class Solution:
         return Estimate(value + divergent, error)
 
     def _remote_mean(self, function: Function, k: int) -> Estimate | None:
-        exact = self.rule.exact_subspace(lambda points: function(points)[k, None])
+        exact = self.rule.exact_subspace(rows_of(function, np.array([k])))
         if exact is None:
             return None
         density, modes, one = exact
@@ -324,7 +332,7 @@ class Solution:
             return values.reshape(value[..., block].size, *points.shape[1:])
 
         for block in blocks(count, most, each):
-            function = partial(floored, block)
+            function = partial(floored, block) if each else Selection(floored, block)
             if bounded:
                 flat = self._expect(function, np.zeros(1), None, False)
             else:

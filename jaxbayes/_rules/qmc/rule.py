@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
-from jaxbayes._core.density import Density, Family, Function, inside_only
+from jaxbayes._core.density import Density, Family, Function, inside_only, rows_of
 from jaxbayes._core.views import Compressed, Counted, Restricted, member
 from jaxbayes._numerics.blas import single_blas_thread
 from jaxbayes._numerics.estimate import Estimate
@@ -26,6 +27,8 @@ from jaxbayes._rules.qmc.settings import MOST_LISTED, MOST_SORTED, QUESTION_BUDG
 from jaxbayes._rules.qmc.stopping import FEWEST_NODES, forecast
 from jaxbayes._rules.qmc.sums import ImportanceSums, Integrand
 from jaxbayes._rules.qmc.tail_diagnostics import TailDiagnostics
+from jaxbayes._rules.qmc.tilted import tilted_mean
+from jaxbayes._rules.qmc.triangular_map import TriangularMap
 from jaxbayes._search.integrand_modes import IntegrandModes
 from jaxbayes._search.modes import Modes, SearchResult, rounding_at
 from jaxbayes._solution.quantity import Quantity
@@ -34,6 +37,9 @@ from jaxbayes._univariate.base import CDF
 from jaxbayes._univariate.discrete import Discrete
 from jaxbayes._univariate.smoothed import ScoreSpline, Smoothed, quantiles
 from jaxbayes.errors import JaxBayesError
+
+Components = dict[int, tuple[TriangularMap, ...]]
+"""By the position of a quantity."""
 
 
 def solve(
@@ -205,40 +211,85 @@ class ImportanceRule(Rule):
 
     @single_blas_thread()
     def expect(self, function: Function) -> Estimate:
-        sums = self._converged(Integrand(function))
+        sums, uncovered = self._on_fitted_nodes(Integrand(function))
+        remote = self._remote_components(sums)
+        uncovered[list(remote)] = True
+        apart = self._tilted_means(sums, uncovered, remote)
+        if apart:
+            sums.leave_out(list(apart))
+        else:
+            sums = self._converged(sums, uncovered.any(), remote)
         extrapolate(sums, self.tails, self.goal)
         errors = sums.errors[: len(sums.mean)] + (sums.error - sums.errors.max())
-        return Estimate(sums.mean, errors * sums.scale)
+        result = Estimate(sums.mean.copy(), errors * sums.scale)
+        for k, found in apart.items():
+            result.value[k], result.error[k] = found
+        return result
 
-    def _converged(self, integrand: Integrand) -> ImportanceSums:
-        """Sums on the fit's proposal if it can meet the goal, and else on a new one."""
-        aim, first = self.goal, self._at_most(settings.FIRST_FOR_QUESTION)
-        sums = ImportanceSums(self.sample, integrand, first)
+    def _quick(self, sums: ImportanceSums) -> int:
+        """The nodes at which its quantities are quick to work out."""
+        return int(settings.QUICK_BUDGET / settings.COLUMN_COST / max(len(sums.mean), 1))
+
+    def _on_fitted_nodes(self, integrand: Integrand) -> tuple[ImportanceSums, np.ndarray]:
+        """Sums on as many of them as are needed, and which quantities draw on mass beyond."""
+        sums = ImportanceSums(self.sample, integrand, self._at_most(settings.FIRST_FOR_QUESTION))
         self.tails.mark_divergent(sums)
-        enough = self._enough(settings.ENOUGH)
-        quick = int(settings.QUICK_BUDGET / settings.COLUMN_COST / max(len(sums.mean), 1))
-        uncovered = self._is_uncovered(sums)
-        for sizes, wanted in (self._at_most(quick), aim), (self.sizes, enough):
-            if uncovered or sums.error > wanted:
+        uncovered, enough = self._uncovered(sums), self._enough(settings.ENOUGH)
+        for sizes, wanted in (self._at_most(self._quick(sums)), self.goal), (self.sizes, enough):
+            if uncovered.any() or sums.error > wanted:
                 sums.extend(np.maximum(sizes, sums.sizes))
-                uncovered = uncovered and self._is_uncovered(sums)
-        proposal = self._covering_remote_modes(sums)
-        uncovered |= proposal is not self.sample.proposal
+                uncovered = self._uncovered(sums) if uncovered.any() else uncovered
+        return sums, uncovered
+
+    def _uncovered(self, sums: ImportanceSums) -> np.ndarray:
+        points, logs = sums.uncovered(joined(*self.tails.probes(sums)))
+        if not np.exp(logs).sum() > self.goal:
+            return np.zeros(len(sums.mean), bool)
+        parts = np.hypot(1, sums.deviations(points)) @ (np.exp(logs) / sums.influence(points))
+        return (parts >= min(self.goal, parts.max(initial=0))) & (sums.divergent[0] == 0)
+
+    def _tilted_means(
+        self, sums: ImportanceSums, uncovered: np.ndarray, remote: Components
+    ) -> dict[int, Estimate]:
+        """All those that the nodes do not give, if each is found sooner by itself, or else none."""
+        aim, enough, k = self.goal, self._enough(settings.ENOUGH), len(sums.mean)
+        hard = np.flatnonzero(uncovered | (sums.errors[:k] > enough)).tolist()
+        cost = self.sample.cost + k * settings.COLUMN_COST
+        work = len(hard) * settings.TILTED_NODES * cost
+        refining = (forecast(sums.count, sums.error, enough) - sums.count) * cost
+        if self.patient or (refining < work and not uncovered.any()):
+            return {}
+        if len(hard) * FEWEST_NODES * self.density.cost > self._budget:
+            return {}
+        if len(hard) > settings.FEW_TILTED:
+            aim = enough = max(enough, settings.ENOUGH_FOR_MANY)
+        found = {}
+        for i in hard:
+            one, budget = rows_of(sums.integrand.function, i), settings.QUICK_BUDGET / len(hard)
+            options = remote.get(i, ()), (aim, enough), budget
+            if (mean := tilted_mean(self.sample, self.integral, one, *options)) is None:
+                return {}
+            found[i] = mean
+        return found
+
+    def _converged(
+        self, sums: ImportanceSums, uncovered: bool, remote: Components
+    ) -> ImportanceSums:
+        """Sums on the fit's proposal if it can meet the goal, and else on a new one."""
+        aim, enough, proposal = self.goal, self._enough(settings.ENOUGH), self.sample.proposal
         needed = forecast(sums.count, sums.error, enough)
         if not uncovered and needed < settings.OPTIMISM * self._affordable:
             sums.refine(enough, self._affordable)
-            sums.refine(aim, min(quick, self._quickly_affordable))
+            sums.refine(aim, min(self._quick(sums), self._quickly_affordable))
         elif uncovered or sums.error > settings.NEAR_ENOUGH * aim:
-            budget = self._budget
-            adapted = adapt(self.density, proposal, integrand, enough, budget, sums.divergent)[0]
+            for component in chain.from_iterable(remote.values()):
+                proposal = proposal.with_component(component, settings.JOINED_SHARE)
+            options = enough, self._budget, sums.divergent
+            adapted = adapt(self.density, proposal, sums.integrand, *options)[0]
             adapted.refine_adapted(aim, adapted.count + settings.QUICK_BUDGET / adapted.nodes.cost)
             if uncovered or adapted.error < sums.error:
                 return adapted
         return sums
-
-    def _is_uncovered(self, sums: ImportanceSums) -> bool:
-        probes = joined(*self.tails.probes(sums))
-        return bool(np.exp(sums.uncovered(probes).log_weights).sum() > self.goal)
 
     @cached_property
     def _integrand_modes(self) -> IntegrandModes:
@@ -252,17 +303,14 @@ class ImportanceRule(Rule):
     def with_remote_modes(self, function: Function) -> list[int]:
         return list(self._remote_modes(function))
 
-    def _covering_remote_modes(self, sums: ImportanceSums) -> Proposal:
-        """The fit's proposal, with a component on each mode of the integrand that it lacks.
+    def _remote_components(self, sums: ImportanceSums) -> Components:
+        """One on each mode of an integrand that the fit's proposal lacks.
 
         The slope of such a mode may have passed for a tail that diverges, so that is judged again.
         """
-        proposal = self.sample.proposal
-        for k, modes in self._remote_modes(sums.integrand.function).items():
-            for component in Proposal.on_modes(self.density, modes).fitted:
-                proposal = proposal.with_component(component, settings.JOINED_SHARE)
-            sums.divergent[:, k] = 0
-        return proposal
+        found = self._remote_modes(sums.integrand.function)
+        sums.divergent[:, list(found)] = 0
+        return {k: Proposal.on_modes(self.density, modes).fitted for k, modes in found.items()}
 
     # Events.
 

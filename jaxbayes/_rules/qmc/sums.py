@@ -145,17 +145,25 @@ class ImportanceSums:
         self.refine(aim, most)
         self.error = max(self.error, unseen)
 
+    def leave_out(self, means: list[int]) -> None:
+        """Stop counting the errors of some means, which have been found in another way."""
+        before, self.errors[means] = self.errors.max(), 0
+        self.error += self.errors.max() - before
+
     # What other points would have meant to these sums.
+
+    def deviations(self, points: np.ndarray) -> np.ndarray:
+        """Of each quantity (k, n) at ``points`` (d, n), in units of `TAIL`."""
+        mean = np.where(self.divergent[0] == 0, self._moments.mean, 0)[:, None]
+        z = np.nan_to_num((self.standard.z(points) - mean) / self._moments.error_unit[:, None])
+        return np.abs(z).clip(max=1e70) / TAIL
 
     def influence(self, points: np.ndarray, quantiles: float = 0.0) -> np.ndarray:
         """How much more than its mass each of ``points`` (d, n) counts towards the errors.
 
         A quantity that has no mean counts for no more than ``quantiles``.
         """
-        has_mean, has_sd = self.divergent[:, :, None] == 0
-        mean = np.where(has_mean, self._moments.mean[:, None], 0)
-        z = np.nan_to_num((self.standard.z(points) - mean) / self._moments.error_unit[:, None])
-        z = np.abs(z).clip(max=1e70) / TAIL
+        (has_mean, has_sd), z = self.divergent[:, :, None] == 0, self.deviations(points)
         if not self.standard.second:
             return np.hypot(1, z[has_mean[:, 0]].max(axis=0, initial=0))
         z = np.where(has_sd, z * z, z)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxbayes._core.density import Function
+from jaxbayes._core.density import Function, rows_of
 from jaxbayes._core.factorisation import Factorisation
 from jaxbayes._core.limits import WORST_USABLE
 from jaxbayes._numerics.blas import single_blas_thread
@@ -30,6 +30,8 @@ STEERING = 48
 """The size of each of the samples that only steer a search."""
 ACCEPTED = {256: 2.0, 1024: 4.0}
 """By the size of each sample: the error of a mean, at four standard errors, in units of the aim."""
+FIRST_OF_SOURCE = 2048
+"""The points of each scramble that are tried before all of them."""
 LAST_ACCEPTED, COSTLY = 7.0, 1e4
 """The same on all the nodes of a hierarchy, or of a density of so many nanoseconds a point, for
 which a finer rule may take seconds."""
@@ -93,10 +95,11 @@ class SubsampleRule(Rule):
 
     def replicates(self) -> Iterator[Replicates]:
         yield from map(self._sample, (STEERING, *ACCEPTED))
-        least = 0
-        if len(self._source.weights) == SCRAMBLES:
+        least = SCRAMBLES * max(ACCEPTED) * self.base.has_replicates
+        if not least and len(self._source.weights) == SCRAMBLES:
             least = self._source.weights.size
-            yield self._source
+            points, weights = (x[..., :FIRST_OF_SOURCE] for x in self._source[:2])
+            yield from (Replicates(points, weights / weights.sum(), True), self._source)
         yield from (x for x in self.finer().replicates() if x.complete and x.weights.size > least)
 
     def _for_means(self) -> Iterator[tuple[Replicates, float]]:
@@ -120,7 +123,7 @@ class SubsampleRule(Rule):
         for sample, allowed in self._for_means() if len(left) else ():
             flat = sample.interleaved()[:, 0]
             pieces = np.split(flat, range(STEP, flat.shape[1], STEP), axis=1)
-            values = np.hstack([function(piece)[left] for piece in pieces])
+            values = np.hstack(list(map(rows_of(function, left), pieces)))
             mean, error = sample.mean(values)
             size = np.abs(values) @ np.abs(sample.weights.T.ravel())
             met = error <= min(allowed * self.goal, MOST_ERROR) * size
