@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,10 @@ def _marginal(fitted: FittedModel, position: str) -> Marginal:
     name = fitted.labels.shown(position)
     if position in target.names:
         row = target.names.index(position)
-        known, value = row not in solution.unknown, cache(lambda: target.sites.scalar(position))
+        known = row not in solution.unknown
+
+        def value(points: np.ndarray) -> np.ndarray:
+            return target.sites.parameter(row)(points)
 
         def accept(error: float, part: str) -> None:
             if part == MOMENTS and not known:
@@ -54,7 +57,7 @@ def _marginal(fitted: FittedModel, position: str) -> Marginal:
 
         return Marginal(
             name,
-            lambda: replace(solution.marginal(row, lambda at: value()(at)), accept=accept),
+            lambda: replace(solution.marginal(row, value), accept=accept),
             lambda n, rng: target.values(solution.draw(n, rng))[row],
             (solution.mean[row], solution.sd[row]) if known else None,
         )

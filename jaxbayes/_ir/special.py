@@ -100,9 +100,12 @@ def _exp_ratio(x: Array) -> tuple[Array, Array]:
 
 
 def exp(x: Array) -> Array:
-    """The division comes last, as XLA repeats the work after one for each use of a result."""
+    """The division comes last, as XLA repeats the work after one for each use of a result.
+
+    The abs keeps XLA from merging it with a later division, which would hide an overflow.
+    """
     low, high = _EXP_RANGE
-    return lax.div(*_exp_ratio(maximum(where(lax.gt(x, high), high, x), low)))
+    return lax.abs(lax.div(*_exp_ratio(maximum(where(lax.gt(x, high), high, x), low))))
 
 
 def log1p_unit(x: Array, unit: Any = 1.0) -> Array:

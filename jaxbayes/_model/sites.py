@@ -16,6 +16,7 @@ from jaxbayes._ir.node import BOOL, Node, const
 from jaxbayes._jax.tracing import make_jaxpr
 from jaxbayes._model.cache import cached
 from jaxbayes._model.diagnosis.indices import refuse_in_function, spoilt_elements
+from jaxbayes._model.elements import element
 from jaxbayes._model.expression import Expression
 from jaxbayes._model.labels import Labels
 from jaxbayes._model.program import Inputs, LogDensityProgram
@@ -66,6 +67,11 @@ class Sites(dict[str, Site]):
     def value(self, name: str) -> Expression:
         """A site of any shape."""
         return Expression(self.node(name), self._inputs, self[name].discrete)
+
+    @cached
+    def parameter(self, row: int) -> Expression:
+        """One row of ``Density.values``, at the cost of that row alone."""
+        return Expression(element(self._program.layout.values, row, self._inputs), self._inputs)
 
     def at(self, points: np.ndarray, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """Arrays ``(n, *site shape)`` at points ``(d, n)``; by default, of all but the outcomes."""

@@ -278,7 +278,7 @@ def test_the_neck_of_a_funnel_is_not_lost():
 def test_points_are_scattered_where_a_product_rule_gives_up(monkeypatch):
     refusal = jb.AccuracyError("Not traced.")
     monkeypatch.setattr("jaxbayes._rules.trapezoid.rule.solve", lambda *_: [])
-    monkeypatch.setattr("jaxbayes._rules.adaptive.rule.solve", lambda *_: [(0, refusal)])
+    monkeypatch.setattr("jaxbayes._rules.adaptive.rule.solve", lambda *_, **__: [(0, refusal)])
     data = table(20, columns=2)
     fitted = jb.fit(regression, data)
 

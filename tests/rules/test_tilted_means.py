@@ -1,5 +1,7 @@
 """Predicted moments under a log link, which draw on the far tails of a weak posterior."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -27,7 +29,8 @@ def moment(powers):
 
 @pytest.fixture(scope="module")
 def prior():
-    return jb.prior(counts, {"x": NEW[:1], "y": np.ones(1, int)})
+    with mock.patch("jaxbayes._solver.structure.scalar_groups", lambda *_: None):
+        return jb.prior(counts, {"x": NEW[:1], "y": np.ones(1, int)})
 
 
 @pytest.fixture
@@ -50,7 +53,9 @@ def test_each_row_of_a_table_has_its_moments_within_the_stated_error(prior, tilt
     sd = np.sqrt(mean + moment(4 * NEW) - mean**2)
 
     assert len(tilted) >= len(NEW) and all(tilted) and table.attrs["error"] < 1e-2
-    assert (np.abs(table[["mean", "sd"]].T - [mean, sd]) < table.attrs["error"] * sd).all(axis=None)
+    assert (
+        np.abs(table[["mean", "sd"]].to_numpy().T - [mean, sd]) < table.attrs["error"] * sd
+    ).all()
 
 
 def test_a_steep_mean_keeps_its_sign(prior, tilted):

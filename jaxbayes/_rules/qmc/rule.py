@@ -218,7 +218,7 @@ class ImportanceRule(Rule):
         if apart:
             sums.leave_out(list(apart))
         else:
-            sums = self._converged(sums, uncovered.any(), remote)
+            sums = self._converged(sums, bool(uncovered.any()), remote)
         extrapolate(sums, self.tails, self.goal)
         errors = sums.errors[: len(sums.mean)] + (sums.error - sums.errors.max())
         result = Estimate(sums.mean.copy(), errors * sums.scale)

@@ -94,8 +94,8 @@ QUICK_BUDGET, ENOUGH, ENOUGH_FOR_CDF = 5e8, 3e-3, 7e-3
 already within ENOUGH, or for a distribution function ENOUGH_FOR_CDF. In a heavy tail, the error of
 a quantile is several times that of its logarithm, and falls no faster than Monte Carlo's."""
 TILTED_NODES, FEW_TILTED, ENOUGH_FOR_MANY, WORST_TILTED = 2**17, 2, 5e-3, 8e-3
-"""A mean under its own tilt takes about as long as so many nodes. More than a few such means stop at
-the first error. With one above the second, all are left to a proposal that they share."""
+"""A mean under its own tilt takes about as long as so many nodes. More than a few such means stop
+at the first error. With one above the second, all are left to a proposal that they share."""
 COLUMN_COST = 60.0
 """Nanoseconds for each quantity of a question at a node, which count where they are dozens."""
 NEAR_FOR_CDF = 1.7

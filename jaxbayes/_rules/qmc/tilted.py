@@ -65,6 +65,8 @@ def tilted_mean(
     sums.refine_adapted(aims[0], sums.count + budget / sums.nodes.cost)
     ratio = np.exp(sums.log_evidence - fit.log_evidence)
     error = np.hypot(max(sums.error, np.hypot(*sums.errors)), fit.error)
-    if not (error < settings.WORST_TILTED and ratio < HUGE**0.5 * size):
+    # A tail that diverges would seem to have a mode where the function overflows.
+    overflows = np.abs(values(sums.nodes.listed(sums.nodes.first).resampled(4 * DRAWS))) > HUGE
+    if overflows.any() or not error < settings.WORST_TILTED:
         return None
     return Estimate(ratio * sums.mean[0], ratio * error)
