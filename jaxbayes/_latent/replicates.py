@@ -17,16 +17,16 @@ TEMPERING = 0.7
 """The power of its weight in proportion to which a node is chosen."""
 FINER = 0.8
 """The factor on the steps of shifted grids, as the tail of an outcome is steeper than a moment."""
-LENGTH = 8192
-"""Of each scramble."""
+LENGTH, LONGER = 2048, 8192
+"""Of each scramble: at first, and for what that leaves in doubt."""
 
 
-def joint_replicates(joint: JointPosterior) -> Replicates:
+def joint_replicates(joint: JointPosterior, length: int) -> Replicates:
     choice = bool(joint.marginal.axes)  # without one, twelve effects take every coordinate there is
     sets = [joint.nodes, joint.coarse]
     if joint.nodes.grids:
         sets = [joint.nodes.shifted(x, LEFT_OUT_OF_SHIFTED * joint.aim, FINER) for x in SHIFTS]
-    uniforms = np.split(qmc.first_sobol(choice + len(joint.variables), LENGTH), len(sets), axis=1)
+    uniforms = np.split(qmc.first_sobol(choice + len(joint.variables), length), len(sets), axis=1)
     samples = (_at(joint, nodes, u) for nodes, u in zip(sets, uniforms))
     points, weights = (np.concatenate(parts, axis=-2) for parts in zip(*samples))
     return Replicates(points, weights / weights.sum(), True)

@@ -47,7 +47,7 @@ from jaxbayes._latent.outer import (
     OuterSolver,
     ordinary_is_affordable,
 )
-from jaxbayes._latent.replicates import joint_replicates
+from jaxbayes._latent.replicates import LENGTH, LONGER, joint_replicates
 from jaxbayes._latent.tilted import TiltedMeans
 from jaxbayes._numerics.arrays import blocks
 from jaxbayes._numerics.blas import single_blas_thread
@@ -226,8 +226,8 @@ class LatentRule(Rule):
         theta = points[self.parts.shared_axes]
         return self._joint.sample(theta, np.arange(points.shape[1]), np.random.default_rng(1))
 
-    def table_nodes(self) -> Replicates:
-        return joint_replicates(self._joint)
+    def table_nodes(self, more: bool = False) -> Replicates:
+        return joint_replicates(self._joint, LONGER if more else LENGTH)
 
     # Means.
 

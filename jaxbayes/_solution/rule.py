@@ -186,8 +186,11 @@ class Rule(ABC):
         """Ever larger samples from among the nodes of the fit."""
         return iter(())
 
-    def table_nodes(self) -> Replicates:
-        """Nodes that give three digits of any smooth mean, in a model of few parameters."""
+    def table_nodes(self, more: bool = False) -> Replicates:
+        """Nodes that give three digits of any smooth mean, in a model of few parameters.
+
+        Where they are costly to make, a few come first, and ``more`` for what those leave in doubt.
+        """
         points, log_weights = self.nodes()
         return Replicates(points[:, None], np.exp(log_weights)[None], True)
 

@@ -184,7 +184,7 @@ class ImportanceRule(Rule):
             if total >= max(SCRAMBLES * self.sizes.sum(), FEWEST_NODES):
                 return
 
-    def table_nodes(self) -> Replicates:
+    def table_nodes(self, more: bool = False) -> Replicates:
         return self._replicates_of(settings.QUICK_NODES)
 
     @cached_property

@@ -30,8 +30,6 @@ STEERING = 48
 """The size of each of the samples that only steer a search."""
 ACCEPTED = {256: 2.0, 1024: 4.0}
 """By the size of each sample: the error of a mean, at four standard errors, in units of the aim."""
-FIRST_OF_SOURCE = 2048
-"""The points of each scramble that are tried before all of them."""
 LAST_ACCEPTED, COSTLY = 7.0, 1e4
 """The same on all the nodes of a hierarchy, or of a density of so many nanoseconds a point, for
 which a finer rule may take seconds."""
@@ -79,6 +77,11 @@ class SubsampleRule(Rule):
             return self.base.rule.table_nodes()
 
     @cached_property
+    def _more(self) -> Replicates:
+        with single_blas_thread():
+            return self.base.rule.table_nodes(more=True)
+
+    @cached_property
     def _subsampler(self) -> Subsampler:
         return Subsampler(self._source.points, self._source.weights)
 
@@ -97,16 +100,17 @@ class SubsampleRule(Rule):
         yield from map(self._sample, (STEERING, *ACCEPTED))
         least = SCRAMBLES * max(ACCEPTED) * self.base.has_replicates
         if not least and len(self._source.weights) == SCRAMBLES:
-            least = self._source.weights.size
-            points, weights = (x[..., :FIRST_OF_SOURCE] for x in self._source[:2])
-            yield from (Replicates(points, weights / weights.sum(), True), self._source)
+            yield self._source
+            yield self._more
+            least = self._more.weights.size
         yield from (x for x in self.finer().replicates() if x.complete and x.weights.size > least)
 
     def _for_means(self) -> Iterator[tuple[Replicates, float]]:
         for size, allowed in ACCEPTED.items():
             yield self._sample(size), allowed
         if self.factorisation:
-            yield self._source, LAST_ACCEPTED
+            yield self._source, max(ACCEPTED.values())
+            yield self._more, LAST_ACCEPTED
         elif len(self._source.weights) == SCRAMBLES:
             yield self._source, max(ACCEPTED.values())
             if self.density.cost > COSTLY:
