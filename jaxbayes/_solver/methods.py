@@ -98,8 +98,8 @@ def choose(problems: Problems, tol: float | None, smooth: bool = False) -> list[
         if not tol and cost * first_size(axes) > ADAPTIVE_WORK:
             methods.insert(-1, scattered)
         elif not tol and continuous > 2:
-            brief, full = (Method(solve, aim, limit) for solve in _adaptive_in_two_stages())
-            methods[-1:] = brief, scattered, full
+            brief, lenient, full = (Method(solve, aim, limit) for solve in _in_stages())
+            methods[-1:] = brief, lenient, scattered, full
         else:
             methods.append(scattered)
     return [*methods, on_grids(structure.gaussian)] if len(axes) > FEW else methods
@@ -125,8 +125,9 @@ def _integrate(rule: str, problems: Problems, which: np.ndarray, aim: float) -> 
     return problems.solved_by(_solver(rule), which, aim)
 
 
-def _adaptive_in_two_stages() -> tuple[Solve, Solve]:
-    """The first passes over the shapes that are slow to trace, and the second takes only those."""
+def _in_stages() -> tuple[Solve, Solve, Solve]:
+    """The adaptive rule where it is quick. Then, for the shapes that it passed over, a trapezoid
+    grid that may stop short of the aim, and the adaptive rule with its whole budget."""
     tried: list[int] = []
 
     def brief(problems: Problems, which: np.ndarray, aim: float) -> Iterator[Outcome]:
@@ -134,11 +135,13 @@ def _adaptive_in_two_stages() -> tuple[Solve, Solve]:
             tried.append(outcome[0])
             yield outcome
 
-    def full(problems: Problems, which: np.ndarray, aim: float) -> Iterator[Outcome]:
+    def later(
+        rule: str, problems: Problems, which: np.ndarray, aim: float, **options: bool
+    ) -> Iterator[Outcome]:
         if len(left := np.setdiff1d(which, tried)):
-            yield from _integrate("adaptive", problems, left, aim)
+            yield from problems.solved_by(partial(_solver(rule), **options), left, aim)
 
-    return brief, full
+    return brief, partial(later, "trapezoid", lenient=True), partial(later, "adaptive")
 
 
 def _integrate_hyperparameters(

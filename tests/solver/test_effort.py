@@ -250,7 +250,7 @@ def psychometric():
     numpyro.sample("y", dist.Binomial(40, chance), obs=CORRECT)
 
 
-def test_a_grid_that_all_but_meets_the_aim_is_not_given_up_for_a_slower_rule():
+def test_a_grid_that_all_but_meets_the_aim_is_kept_where_the_adaptive_rule_is_slow():
     post = jb.fit(psychometric)
     m, t, u = np.ix_(np.arange(-4, 4, 0.02), np.arange(-5, 3, 0.04), np.arange(-14, -0.7, 0.15))
     logs = stats.norm(0, 2).logpdf(m) + stats.norm(0, 0.8).logpdf(t)
@@ -262,7 +262,7 @@ def test_a_grid_that_all_but_meets_the_aim_is_not_given_up_for_a_slower_rule():
     mean = (weights * np.exp(t)).sum()
     sd = np.sqrt((weights * (np.exp(t) - mean) ** 2).sum())
 
-    assert post.evaluations < 1e6 and post.error < 2e-5
+    assert "trapezoid" in post.method and post.evaluations < 6e6 and post.error < 2e-5
     assert (post["s"].mean(), post["s"].std()) == pytest.approx((mean, sd), abs=post.error * sd)
 
 

@@ -37,9 +37,17 @@ from jaxbayes._solution.spikes import Spikes
 
 
 def solve(
-    density: Counted, search: SearchResult, which: np.ndarray, aim: float, budget_factor: float
+    density: Counted,
+    search: SearchResult,
+    which: np.ndarray,
+    aim: float,
+    budget_factor: float,
+    lenient: bool = False,
 ) -> Iterator[tuple[int, "TrapezoidRule"]]:
-    """Those problems of ``which`` on which the rule converges, in any order."""
+    """Those problems of ``which`` on which the rule converges, in any order.
+
+    If ``lenient``, so are those on which its last grid falls only a little short.
+    """
     d, problems = len(density.axes), _with_one_smooth_mode(search, which)
     if d not in MOST_NODES or not len(problems):
         return
@@ -55,7 +63,7 @@ def solve(
         return density.values(points, problems[rows])
 
     left_by_noise = np.maximum(aim - 2 * noise, aim / 2)
-    enough = enough_error(density.axes, aim, budget_factor)
+    enough = enough_error(density.axes, aim, budget_factor) if lenient else 0.0
     for rows, grids, sums in refine(
         density, start, values, left_by_noise, noise=noise, enough=enough
     ):
@@ -67,7 +75,7 @@ def solve(
             integral = Integral(log_evidence, sums.mean[i], sums.scale[i], float(error[i]))
             uncounted = member(density.base, problem)
             # Where the fit stopped short, so would each question, after as long a time.
-            held = enough if max(aim, noise[rows[i]]) < sums.error[i] else aim
+            held = max(aim, enough) if max(aim, noise[rows[i]]) < sums.error[i] else aim
             rule = TrapezoidRule(uncounted, integral, held, budget_factor, search.of(problem), grid)
             yield problem, rule
 
