@@ -246,7 +246,8 @@ class ImportanceRule(Rule):
         if not np.exp(logs).sum() > self.goal:
             return np.zeros(len(sums.mean), bool)
         parts = np.hypot(1, sums.deviations(points)) @ (np.exp(logs) / sums.influence(points))
-        return (parts >= min(self.goal, parts.max(initial=0))) & (sums.divergent[0] == 0)
+        has_mean = sums.divergent[0] == 0
+        return has_mean & (parts >= min(self.goal, parts[has_mean].max(initial=0)))
 
     def _tilted_means(
         self, sums: ImportanceSums, uncovered: np.ndarray, remote: Components
