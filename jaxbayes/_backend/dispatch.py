@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import jax
@@ -298,9 +297,9 @@ class Runner:
             yield from map(np.asarray, _ahead(started, _TILES_AHEAD))
         else:
             self._arrays(None)  # moved here, as threads would each move a copy
-            tasks = min(len(items), CORES * math.ceil(work * len(items) / (CORES * _TASK_NS)))
-            ends = [len(items) * i // tasks for i in range(tasks + 1)]
-            futures = (_pool(os.getpid()).submit(results, items[a:b]) for a, b in pairwise(ends))
+            step = even_size(len(items), int(_TASK_NS / work), CORES)
+            runs = (items[start : start + step] for start in range(0, len(items), step))
+            futures = (_pool(os.getpid()).submit(results, run) for run in runs)
             for future in _ahead(futures, _TILES_AHEAD * CORES):
                 yield from future.result()
 

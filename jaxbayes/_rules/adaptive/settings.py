@@ -21,7 +21,7 @@ SLOW, THREE_DIGITS = 6.0, 1e-3
 """Nor does one start within THREE_DIGITS if, at the rate of the last, it would take SLOW times that
 work to come so near. That is the case with many slanted kinks."""
 BRIEF = 4.0
-"""First lines that take so many times that work give way to quasi-Monte Carlo, if it succeeds."""
+"""First lines that take so many times that work give way to the other rules, if one succeeds."""
 
 # The passes. Each refines all the panels whose weighted error is above a threshold, and lowers it.
 

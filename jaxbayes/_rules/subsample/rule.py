@@ -98,8 +98,10 @@ class SubsampleRule(Rule):
 
     def replicates(self) -> Iterator[Replicates]:
         yield from map(self._sample, (STEERING, *ACCEPTED))
-        least = SCRAMBLES * max(ACCEPTED) * self.base.has_replicates
-        if not least and len(self._source.weights) == SCRAMBLES:
+        least = 0
+        if self.base.has_replicates:  # the finer rule is then the base, and has all the sizes
+            least = SCRAMBLES * max(ACCEPTED)
+        elif len(self._source.weights) == SCRAMBLES:
             yield self._source
             yield self._more
             least = self._more.weights.size
